@@ -1,0 +1,34 @@
+cmake_minimum_required(VERSION 3.18)
+project(rdmap2p LANGUAGES CXX)
+
+option(RDMAP2P_PYTHON "Build the Python module" ON)
+option(RDMAP2P_TESTS "Build the core's own tests" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+add_compile_options(-Wall -Wextra)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cc)
+list(FILTER core_sources EXCLUDE REGEX "/csrc/bindings/")
+add_library(rdmap2p_core STATIC ${core_sources})
+target_include_directories(rdmap2p_core PUBLIC csrc)
+target_link_libraries(rdmap2p_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+if(RDMAP2P_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cc)
+  pybind11_add_module(_core NO_EXTRAS ${binding_sources})
+  target_link_libraries(_core PRIVATE rdmap2p_core)
+  # Bindings are off the block path, and optimising them would double the build's time.
+  target_compile_options(_core PRIVATE -O1)
+  install(TARGETS _core LIBRARY DESTINATION rdmap2p)
+endif()
+
+if(RDMAP2P_TESTS)
+  enable_testing()
+  add_subdirectory(tests/core)
+endif()

@@ -1,0 +1,13 @@
+// Bindings only convert, release the GIL and translate errors. Each part of the core has one
+// file and one function here.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace rdmap2p {
+
+namespace py = pybind11;
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+}  // namespace rdmap2p

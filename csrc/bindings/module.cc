@@ -1,0 +1,3 @@
+#include "bindings/bindings.h"
+
+PYBIND11_MODULE(_core, module) { module.doc() = "The data plane of rdmap2p. Private."; }

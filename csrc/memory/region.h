@@ -1,0 +1,79 @@
+// A model as one byte range, laid over whatever holds it on this node.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace rdmap2p {
+
+enum class MemoryKind : uint8_t { kHost, kCuda, kFile };
+
+/// This node's own memory or files failed: a full disk, a file that changed, a CUDA error.
+/// The message names the file or the call.
+class StorageError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// An open file under a region.
+class File;
+
+/// A contiguous stretch of one kind of memory.
+struct Segment {
+  MemoryKind kind = MemoryKind::kHost;
+  uint64_t address = 0;  ///< A pointer, or for kFile an offset in `file`.
+  uint64_t length = 0;
+  int device = -1;  ///< CUDA ordinal, for kCuda.
+  std::shared_ptr<File> file;
+};
+
+/// The part of one segment that a range covers.
+struct Piece {
+  size_t segment;  ///< Index into Region::segments().
+  MemoryKind kind;
+  uint64_t address;
+  uint64_t length;
+};
+
+/// Segments end to end. It owns no host or GPU memory: whoever made it keeps that alive.
+/// Every method may be called from several threads at once, on ranges inside the region.
+class Region {
+ public:
+  /// Drops empty segments and joins neighbours that are contiguous.
+  Region(std::vector<Segment> segments, bool writable);
+
+  uint64_t size() const { return size_; }
+  bool writable() const { return writable_; }
+  const std::vector<Segment>& segments() const { return segments_; }
+
+  /// Replaces `out` with the pieces under [offset, offset + length), in order.
+  void pieces(uint64_t offset, uint64_t length, std::vector<Piece>& out) const;
+
+  /// Copies between the region and host memory; done on return. Throw StorageError.
+  void read(uint64_t offset, uint64_t length, void* into) const;
+  void write(uint64_t offset, uint64_t length, const void* from);
+
+  /// CRC32C of a range, computed where the bytes are. Throws StorageError.
+  uint32_t checksum(uint64_t offset, uint64_t length) const;
+
+  /// State that a transport keeps for as long as the region lives, such as registrations.
+  /// `make` runs on the first call for each `owner`.
+  std::shared_ptr<void> attachment(const void* owner,
+                                   const std::function<std::shared_ptr<void>()>& make);
+
+ private:
+  std::vector<Segment> segments_;
+  std::vector<uint64_t> starts_;
+  uint64_t size_ = 0;
+  bool writable_;
+  std::mutex attachments_mutex_;
+  std::map<const void*, std::shared_ptr<void>> attachments_;
+};
+
+}  // namespace rdmap2p

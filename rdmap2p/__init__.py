@@ -1,0 +1,46 @@
+"""Put a model's weights on many GPU nodes in the time of one copy."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rdmap2p._errors import (
+    AuthenticationError,
+    Error,
+    InputError,
+    JoinError,
+    LeaderLost,
+    MismatchError,
+    Timeout,
+    TransferError,
+)
+from rdmap2p._report import LinkReport, NodeReport, Report
+
+if TYPE_CHECKING:
+    pass
+
+__version__ = "0.1.0"
+
+# Imported on first use, because a worker's start-up is part of scale-out time.
+_LAZY: dict[str, str] = {}
+
+__all__ = [
+    "AuthenticationError",
+    "Error",
+    "InputError",
+    "JoinError",
+    "LeaderLost",
+    "LinkReport",
+    "MismatchError",
+    "NodeReport",
+    "Report",
+    "Timeout",
+    "TransferError",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'rdmap2p' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
