@@ -1,0 +1,25 @@
+"""What all subcommands share: exit statuses, and which stream gets what."""
+
+from __future__ import annotations
+
+import json
+import sys
+
+SUCCESS = 0
+FAILURE = 1
+BAD_INPUT = 2
+PARTIAL = 3  # some receivers have the model
+INTERRUPTED = 130
+
+
+def print_json(document: object) -> None:
+    """Print the one document that `--json` allows on stdout."""
+    print(json.dumps(document, indent=2), flush=True)
+
+
+def print_error(message: str) -> None:
+    print(f"rdmap2p: error: {message}", file=sys.stderr, flush=True)
+
+
+def print_warning(message: str) -> None:
+    print(f"rdmap2p: warning: {message}", file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""The controller, its workers, and the launchers that start them."""

@@ -1,0 +1,46 @@
+"""Launchers start workers. This is their public interface, and the registry of their names."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from rdmap2p._errors import InputError
+from rdmap2p.cluster.launchers.base import ChildProcess, Launcher, Process, command
+
+if TYPE_CHECKING:
+    from rdmap2p.cluster.config import Settings
+
+__all__ = ["ChildProcess", "Launcher", "Process", "command"]
+
+# Not entry points themselves: scanning the installed packages would slow every start.
+_BUILT_IN = {
+    "local": "local:LocalLauncher",
+}
+
+
+def _find(name: str) -> object:
+    if name in _BUILT_IN:
+        module, _, attribute = _BUILT_IN[name].partition(":")
+        return getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
+
+    from importlib.metadata import entry_points
+
+    plug_ins = entry_points(group="rdmap2p.launchers")
+    if name not in plug_ins.names:
+        known = ", ".join([*_BUILT_IN, *sorted(plug_ins.names)])
+        raise InputError(f"there is no launcher {name!r}; choose one of {known}")
+    try:
+        return plug_ins[name].load()
+    except Exception as error:
+        raise InputError(
+            f"cannot load the launcher {name!r} from {plug_ins[name].value}: {error}; "
+            "reinstall the package that provides it"
+        ) from error
+
+
+def create_launcher(name: str, settings: Settings) -> Launcher:
+    kind = _find(name)
+    if not (isinstance(kind, type) and issubclass(kind, Launcher)):
+        raise InputError(f"the launcher {name!r} must be a subclass of {__name__}.Launcher")
+    return kind(settings)
