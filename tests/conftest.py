@@ -1,0 +1,89 @@
+"""Rules for the whole suite: a clean environment, seeded property tests, no silent skips."""
+
+import os
+import shutil
+import tempfile
+from collections import defaultdict
+
+import pytest
+
+IN_CI = os.environ.get("CI", "").lower() in ("true", "1")
+
+# A suite started inside a job must not join that job's group.
+LAUNCHER_PREFIXES = ("SLURM", "SBATCH_", "SRUN_", "TORCHELASTIC_")
+LAUNCHER_NAMES = {
+    "GROUP_RANK",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "RANK",
+    "RAY_ADDRESS",
+    "WORLD_SIZE",
+}
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+
+def pytest_configure(config):
+    """Changes os.environ itself, so that the processes that tests start are isolated too."""
+    for name in list(os.environ):
+        if name in LAUNCHER_NAMES or name.startswith(LAUNCHER_PREFIXES):
+            del os.environ[name]
+    os.environ.pop("RDMAP2P_TOKEN", None)
+    os.environ.update(NO_TELEMETRY)
+
+    private = tempfile.mkdtemp(prefix="rdmap2p-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(private, ignore_errors=True))
+    os.environ["XDG_CONFIG_HOME"] = os.path.join(private, "config")
+    os.environ["XDG_STATE_HOME"] = os.path.join(private, "state")
+
+    seed_property_tests()
+
+
+def seed_property_tests():
+    try:
+        from hypothesis import HealthCheck, settings
+    except ImportError:  # The Soft-RoCE guest runs part of the suite with NumPy alone.
+        return
+    common = {"database": None, "deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
+    settings.register_profile("seeded", derandomize=True, **common)
+    settings.register_profile("thorough", derandomize=False, max_examples=20_000, **common)
+    settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+def skip_reason(report):
+    return report.longrepr[2].removeprefix("Skipped: ")
+
+
+def fail_if_skipped(report):
+    if IN_CI and report.skipped and not hasattr(report, "wasxfail"):
+        report.longrepr = f"A skip is a failure in CI: {skip_reason(report)}"
+        report.outcome = "failed"
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item):
+    report = (yield).get_result()
+    if not item.get_closest_marker("gpu"):
+        fail_if_skipped(report)
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_make_collect_report(collector):
+    report = (yield).get_result()
+    if "gpu" not in collector.nodeid.split("/"):
+        fail_if_skipped(report)
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = defaultdict(list)
+    for report in terminalreporter.stats.get("skipped", []):
+        skipped[skip_reason(report)].append(report.nodeid.partition("::")[0])
+    if skipped:
+        terminalreporter.section("not run on this machine", yellow=True)
+    for reason, files in sorted(skipped.items()):
+        terminalreporter.line(f"{reason}\n    {len(files)} in {', '.join(sorted(set(files)))}")
