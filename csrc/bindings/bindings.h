@@ -10,4 +10,6 @@ namespace py = pybind11;
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+void bind_schedule(py::module_& module);
+
 }  // namespace rdmap2p

@@ -1,3 +1,6 @@
 #include "bindings/bindings.h"
 
-PYBIND11_MODULE(_core, module) { module.doc() = "The data plane of rdmap2p. Private."; }
+PYBIND11_MODULE(_core, module) {
+  module.doc() = "The data plane of rdmap2p. Private.";
+  rdmap2p::bind_schedule(module);
+}
