@@ -2,5 +2,7 @@
 
 PYBIND11_MODULE(_core, module) {
   module.doc() = "The data plane of rdmap2p. Private.";
+  rdmap2p::bind_memory(module);
+
   rdmap2p::bind_schedule(module);
 }

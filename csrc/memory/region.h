@@ -21,8 +21,12 @@ class StorageError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// An open file under a region.
 class File;
+
+/// The pointer behind a kHost address.
+inline void* host_pointer(uint64_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
 
 /// A contiguous stretch of one kind of memory.
 struct Segment {

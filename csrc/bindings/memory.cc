@@ -1,0 +1,109 @@
+#include <pybind11/stl.h>
+
+#include <tuple>
+
+#include "bindings/bindings.h"
+#include "memory/crc32c.h"
+#include "memory/crc32c_kernels.h"
+#include "memory/file.h"
+#include "memory/region.h"
+
+namespace rdmap2p {
+namespace {
+
+using SegmentTuple = std::tuple<int, uint64_t, uint64_t, int>;
+
+/// A contiguous Python buffer, held while the GIL is released.
+class Bytes {
+ public:
+  Bytes(const py::handle& object, int flags) {
+    if (PyObject_GetBuffer(object.ptr(), &view_, flags) != 0) throw py::error_already_set();
+  }
+  Bytes(const Bytes&) = delete;
+  Bytes& operator=(const Bytes&) = delete;
+  ~Bytes() { PyBuffer_Release(&view_); }
+
+  uint8_t* data() const { return static_cast<uint8_t*>(view_.buf); }
+  size_t size() const { return view_.len; }
+
+ private:
+  Py_buffer view_{};
+};
+
+std::shared_ptr<Region> make_region(const std::vector<SegmentTuple>& tuples, bool writable,
+                                    std::map<int, std::string> names) {
+  std::map<int, std::shared_ptr<File>> files;
+  std::vector<Segment> segments;
+  for (const auto& [kind, address, length, extra] : tuples) {
+    if (kind < 0 || kind > static_cast<int>(MemoryKind::kFile)) {
+      throw py::value_error("unknown kind of memory");
+    }
+    Segment segment{static_cast<MemoryKind>(kind), address, length, -1, nullptr};
+    if (segment.kind == MemoryKind::kCuda) segment.device = extra;
+    if (segment.kind == MemoryKind::kFile && length > 0) {
+      std::shared_ptr<File>& file = files[extra];
+      const std::string& name = names.emplace(extra, "a model file").first->second;
+      if (!file) file = std::make_shared<File>(extra, name, !writable);
+      segment.file = file;
+    }
+    segments.push_back(std::move(segment));
+  }
+  return std::make_shared<Region>(std::move(segments), writable);
+}
+
+py::bytes read_bytes(const Region& region, uint64_t offset, uint64_t length) {
+  if (length > region.size()) throw py::index_error("outside the region");
+  py::bytes result(nullptr, length);
+  char* into = PyBytes_AsString(result.ptr());
+  {
+    const py::gil_scoped_release unlocked;
+    region.read(offset, length, into);
+  }
+  return result;
+}
+
+void read_into(const Region& region, uint64_t offset, const py::object& buffer) {
+  const Bytes into(buffer, PyBUF_WRITABLE);
+  const py::gil_scoped_release unlocked;
+  region.read(offset, into.size(), into.data());
+}
+
+void write_bytes(Region& region, uint64_t offset, const py::object& buffer) {
+  const Bytes from(buffer, PyBUF_SIMPLE);
+  const py::gil_scoped_release unlocked;
+  region.write(offset, from.size(), from.data());
+}
+
+std::map<std::string, uint32_t> crc32c_by_kernel(const py::object& buffer, uint32_t earlier) {
+  const Bytes data(buffer, PyBUF_SIMPLE);
+  std::map<std::string, uint32_t> results;
+  for (const crc::Kernel& kernel : crc::kernels()) {
+    results[kernel.name] = ~kernel.update(~earlier, data.data(), data.size());
+  }
+  return results;
+}
+
+}  // namespace
+
+void bind_memory(py::module_& module) {
+  using py::literals::operator""_a;
+  py::register_exception<StorageError>(module, "StorageError",
+                                       py::module_::import("rdmap2p._errors").attr("Error"));
+  module.attr("HOST") = static_cast<int>(MemoryKind::kHost);
+  module.attr("CUDA") = static_cast<int>(MemoryKind::kCuda);
+  module.attr("FILE") = static_cast<int>(MemoryKind::kFile);
+
+  py::class_<Region, std::shared_ptr<Region>>(module, "Region")
+      .def(py::init(&make_region), "segments"_a, "writable"_a, "names"_a = py::dict())
+      .def_property_readonly("size", &Region::size)
+      .def_property_readonly("writable", &Region::writable)
+      .def("read", &read_bytes, "offset"_a, "length"_a)
+      .def("read_into", &read_into, "offset"_a, "buffer"_a)
+      .def("write", &write_bytes, "offset"_a, "data"_a)
+      .def("checksum", &Region::checksum, "offset"_a, "length"_a, WithoutGil());
+
+  module.def("crc32c_by_kernel", &crc32c_by_kernel, "data"_a, "earlier"_a = 0);
+  module.def("crc32c_combine", &crc32c_combine);
+}
+
+}  // namespace rdmap2p
