@@ -1,0 +1,72 @@
+# Every target does its own set-up, under .venv/ and build/, and none needs root.
+
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+bin := $(abspath $(VENV))/bin
+pip := "$(bin)/python" -m pip --disable-pip-version-check
+pytest := "$(bin)/python" -m pytest
+native_sources := CMakeLists.txt $(shell find csrc -type f)
+
+export VENV
+export PATH := $(bin):$(PATH)
+ifneq ($(shell command -v ccache),)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+endif
+
+.PHONY: help demo test test-quick test-gpu lint sanitize benchmark build dependencies clean
+
+help: ## list the targets
+	@sed -nE 's/^([a-z-]+):.*## (.*)/\1\t\2/p' Makefile | expand -t 14
+
+demo: build ## multicast a small real model to three receivers on this machine
+	rdmap2p scale-out $(MODEL) --workers 4 --dest 'out/{id}' --include '*.safetensors' \
+		--include '*.json' --include '*.txt' --exclude '*/*'
+
+test: dependencies build ## run every test that this machine can, and name the rest
+	$(pytest) $(PYTEST_ARGS)
+
+test-quick: dependencies build ## run the tests that need no root, no download and little time
+	$(pytest) -m 'not (gpu or lab or model or slow)' $(PYTEST_ARGS)
+
+test-gpu: dependencies build ## run the tests that need a real GPU
+	@nvidia-smi --list-gpus || { echo 'make test-gpu needs an NVIDIA GPU and its driver' >&2; exit 1; }
+	$(pytest) -m gpu $(PYTEST_ARGS)
+
+lint: dependencies ## run ruff, mypy, shellcheck, clang-format and clang-tidy
+	.ci/lint
+
+sanitize: $(VENV)/.tools ## run the core's tests under ASan with UBSan, then under TSan
+	tests/core/run.sh address
+	tests/core/run.sh thread
+
+benchmark: dependencies build ## measure rdmap2p beside iperf3, gloo and Open MPI
+	"$(bin)/python" -m experiments.benchmark $(BENCHMARK_ARGS)
+
+build: $(VENV)/.built ## compile the core and install the package in .venv, editable
+
+dependencies: $(VENV)/.dependencies
+
+clean: ## remove what the other targets made, but for out/
+	rm -rf build .venv
+
+# Debian and Ubuntu leave ensurepip out of python3, so the system's pip is the second choice.
+$(VENV)/.tools:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+		{ echo 'rdmap2p needs Python 3.10 or later: choose one with make PYTHON=...' >&2; exit 1; }
+	$(PYTHON) -m venv "$(VENV)" || \
+		{ $(PYTHON) -m venv --without-pip "$(VENV)" && $(PYTHON) -m pip --python "$(bin)/python" install pip; }
+	$(pip) install --quiet cmake ninja pybind11 scikit-build-core
+	@touch $@
+
+# Kept apart from the build, so that a change to the core does not resolve them again.
+$(VENV)/.dependencies: pyproject.toml | $(VENV)/.tools
+	"$(bin)/python" .ci/requirements.py test lint > $(VENV)/requirements.txt
+	$(pip) install --quiet --requirement $(VENV)/requirements.txt
+	@touch $@
+
+# Without isolation the build folder stays valid, and only what changed is compiled again.
+$(VENV)/.built: pyproject.toml $(native_sources) | $(VENV)/.tools
+	$(pip) install --quiet --no-build-isolation --config-settings build-dir=build/package --editable .
+	@touch $@
