@@ -15,6 +15,8 @@ ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 endif
 
+# Two pips must not write to one environment at once.
+.NOTPARALLEL:
 .PHONY: help demo test test-quick test-gpu lint sanitize benchmark build dependencies clean
 
 help: ## list the targets

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from rdmap2p._errors import (
@@ -21,6 +22,13 @@ if TYPE_CHECKING:
     pass
 
 __version__ = "0.1.0"
+
+if importlib.util.find_spec("rdmap2p._core") is None:
+    raise ImportError(
+        f"rdmap2p was imported from {__path__[0]}, which has no compiled core for this Python. "
+        "In a checkout, run `make build` and use .venv/bin/python; after `pip install .`, "
+        "start Python in another folder."
+    )
 
 # Imported on first use, because a worker's start-up is part of scale-out time.
 _LAZY: dict[str, str] = {}
