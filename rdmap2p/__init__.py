@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 from typing import TYPE_CHECKING, Any
 
+from rdmap2p import _compiled  # noqa: F401
 from rdmap2p._errors import (
     AuthenticationError,
     Error,
@@ -22,13 +22,6 @@ if TYPE_CHECKING:
     pass
 
 __version__ = "0.1.0"
-
-if importlib.util.find_spec("rdmap2p._core") is None:
-    raise ImportError(
-        f"rdmap2p was imported from {__path__[0]}, which has no compiled core for this Python. "
-        "In a checkout, run `make build` and use .venv/bin/python; after `pip install .`, "
-        "start Python in another folder."
-    )
 
 # Imported on first use, because a worker's start-up is part of scale-out time.
 _LAZY: dict[str, str] = {}
