@@ -15,6 +15,7 @@ from rdmap2p.cli.output import BAD_INPUT, FAILURE, INTERRUPTED, print_error, pri
 
 # "name": "module:function", in the order of --help. Only the one that runs is imported.
 _COMMANDS: dict[str, str] = {
+    "config": "config:config",
 }
 
 
