@@ -13,5 +13,7 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 void bind_memory(py::module_& module);
 
 void bind_schedule(py::module_& module);
+void bind_engine(py::module_& module);
+void bind_control(py::module_& module);
 
 }  // namespace rdmap2p

@@ -5,4 +5,6 @@ PYBIND11_MODULE(_core, module) {
   rdmap2p::bind_memory(module);
 
   rdmap2p::bind_schedule(module);
+  rdmap2p::bind_engine(module);
+  rdmap2p::bind_control(module);
 }

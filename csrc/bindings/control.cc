@@ -1,0 +1,68 @@
+#include <pybind11/stl.h>
+
+#include "bindings/bindings.h"
+#include "control/switchboard.h"
+#include "engine/planner.h"
+#include "engine/tuning.h"
+
+namespace rdmap2p {
+namespace {
+
+using namespace pybind11::literals;
+
+void bind_planner(py::module_& module) {
+  py::class_<Planner>(module, "Planner")
+      .def(py::init<Algorithm, uint64_t, uint32_t>())
+      .def("add_source", &Planner::add_source)
+      .def("add_receivers", &Planner::add_receivers, "nodes"_a, "relay"_a = true)
+      .def("finish", &Planner::finish)
+      .def("remove", &Planner::remove)
+      .def("blame", &Planner::blame)
+      .def("observe",
+           [](Planner& self, NodeId node, const std::array<uint64_t, 4>& counters, double seconds) {
+             self.observe(node, {counters[0], counters[1], counters[2], counters[3]}, seconds);
+           })
+      .def("has_holder", &Planner::has_holder)
+      .def("take_changes", [](Planner& self) {
+        const Planner::Changes changes = self.take_changes();
+        py::list plans;
+        for (const auto& [node, part] : changes.assignments) {
+          plans.append(py::make_tuple(node, part.epoch, static_cast<int>(part.algorithm), part.size,
+                                      part.rank, part.first_block, part.senders));
+        }
+        return py::make_tuple(plans, changes.stranded, changes.slow);
+      });
+  module.def(
+      "choose_schedule",
+      [](uint64_t bytes, uint32_t nodes, Algorithm wanted, uint32_t block_size, bool rdma) {
+        const Choice choice = choose_schedule(bytes, nodes, wanted, block_size, rdma);
+        return std::make_pair(choice.algorithm, choice.block_size);
+      },
+      "size"_a, "nodes"_a, "algorithm"_a, "block_size"_a = 0, "rdma"_a = false);
+}
+
+}  // namespace
+
+void bind_control(py::module_& module) {
+  bind_planner(module);
+  py::class_<Switchboard>(module, "Switchboard")
+      .def(py::init<>())
+      .def("add", &Switchboard::add, WithoutGil())
+      .def("send", &Switchboard::send, WithoutGil())
+      .def("hang_up", &Switchboard::hang_up, WithoutGil())
+      .def("shutdown", &Switchboard::shutdown, WithoutGil())
+      .def("collect", [](Switchboard& self, double seconds) {
+        std::vector<Call> calls;
+        {
+          const py::gil_scoped_release release;
+          calls = self.collect(seconds);
+        }
+        py::list list;
+        for (const Call& call : calls) {
+          list.append(py::make_tuple(call.channel, call.closed, py::bytes(call.data)));
+        }
+        return list;
+      });
+}
+
+}  // namespace rdmap2p

@@ -1,0 +1,143 @@
+#include <pybind11/stl.h>
+
+#include <cstring>
+
+#include "bindings/bindings.h"
+#include "engine/runtime.h"
+#include "transport/tcp/tcp.h"
+
+namespace rdmap2p {
+namespace {
+
+using namespace pybind11::literals;
+using Ranges = std::vector<std::pair<uint64_t, uint64_t>>;
+
+const char* path_name(Path path) {
+  switch (path) {
+    case Path::kDirect:
+      return "direct";
+    case Path::kStaged:
+      return "staged";
+    case Path::kDmaBuf:
+      return "dma-buf";
+    case Path::kPeerMem:
+      return "peermem";
+  }
+  return "";
+}
+
+void bind_records(py::module_& module) {
+  py::enum_<Serving>(module, "Serving")
+      .value("NOTHING", Serving::kNothing)
+      .value("BLOCKS", Serving::kBlocks)
+      .value("RANGES", Serving::kRanges);
+  py::enum_<Notice::Kind>(module, "NoticeKind")
+      .value("WHOLE", Notice::Kind::kWhole)
+      .value("FAILED", Notice::Kind::kFailed)
+      .value("LINK_DOWN", Notice::Kind::kLinkDown)
+      .value("LINK_DAMAGED", Notice::Kind::kLinkDamaged)
+      .value("UNAVAILABLE", Notice::Kind::kUnavailable);
+  py::class_<Notice>(module, "Notice")
+      .def_readonly("kind", &Notice::kind)
+      .def_readonly("handle", &Notice::handle)
+      .def_readonly("link", &Notice::link)
+      .def_readonly("peer", &Notice::peer)
+      .def_readonly("text", &Notice::text);
+}
+
+void bind_runtime(py::module_& module) {
+  py::class_<Runtime>(module, "Runtime")
+      .def(py::init<>())
+      .def(
+          "add_inlet",
+          [](Runtime& self, NodeId peer, std::string device, const std::shared_ptr<Inlet>& end) {
+            return self.add_inlet({peer, std::move(device)}, end);
+          },
+          WithoutGil())
+      .def(
+          "add_outlet",
+          [](Runtime& self, NodeId peer, std::string device, const std::shared_ptr<Outlet>& end) {
+            return self.add_outlet({peer, std::move(device)}, end);
+          },
+          WithoutGil())
+      .def("drop_peer", &Runtime::drop_peer, WithoutGil())
+      .def(
+          "open",
+          [](Runtime& self, uint64_t key, std::shared_ptr<Region> region, uint32_t block_size,
+             Serving serving, uint64_t origin, uint32_t window, Ranges held,
+             const std::string& checksums) {
+            std::vector<uint32_t> table(checksums.size() / sizeof(uint32_t));
+            if (!table.empty()) {
+              std::memcpy(table.data(), checksums.data(), table.size() * sizeof(uint32_t));
+            }
+            return self.open({key, std::move(region), block_size, serving, origin, window,
+                              std::move(held), std::move(table)});
+          },
+          "key"_a, "region"_a, "block_size"_a, "serving"_a, "origin"_a, "window"_a, "held"_a,
+          "checksums"_a, WithoutGil())
+      .def(
+          "follow",
+          [](Runtime& self, Handle handle, uint32_t epoch, Algorithm algorithm, uint32_t size,
+             uint32_t rank, uint64_t first_block, std::vector<std::pair<uint32_t, NodeId>> senders,
+             bool verify) {
+            self.follow(handle, {epoch, algorithm, size, rank, first_block, std::move(senders)},
+                        verify);
+          },
+          WithoutGil())
+      .def("attach", &Runtime::attach, WithoutGil())
+      .def(
+          "progress",
+          [](Runtime& self, Handle handle) {
+            const Progress now = self.progress(handle);
+            return std::make_tuple(now.held_bytes, now.received_bytes, now.received_blocks,
+                                   now.backlog_blocks);
+          },
+          WithoutGil())
+      .def("wait_held", &Runtime::wait_held, WithoutGil())
+      .def(
+          "close",
+          [](Runtime& self, Handle handle, double grace) {
+            const Tally tally = self.close(handle, grace);
+            std::vector<std::tuple<NodeId, std::string, bool, std::string, uint64_t>> rows;
+            rows.reserve(tally.traffic.size());
+            for (const Traffic& row : tally.traffic) {
+              rows.emplace_back(row.link.peer, row.link.device, row.inbound, path_name(row.path),
+                                row.bytes);
+            }
+            return std::make_pair(rows, tally.touched);
+          },
+          WithoutGil())
+      .def("collect", &Runtime::collect, WithoutGil())
+      .def("shutdown", &Runtime::shutdown, WithoutGil());
+}
+
+}  // namespace
+
+void bind_engine(py::module_& module) {
+  bind_records(module);
+  py::class_<Inlet, std::shared_ptr<Inlet>>(module, "Inlet").doc() = "A link's receiving end.";
+  py::class_<Outlet, std::shared_ptr<Outlet>>(module, "Outlet").doc() = "A link's sending end.";
+  module.def("tcp_inlet", &tcp_inlet);
+  module.def("tcp_outlet", &tcp_outlet);
+  bind_runtime(module);
+  module.attr("MAX_BLOCKS") = kMaxBlocks;
+  module.attr("MAX_BLOCK_SIZE") = kMaxBlockSize;
+
+  module.def("block_checksums", [](const Region& region, uint32_t block_size) {
+    std::vector<uint32_t> table;
+    {
+      const py::gil_scoped_release release;
+      table = block_checksums(region, block_size);
+    }
+    return py::bytes(reinterpret_cast<const char*>(table.data()), table.size() * sizeof(uint32_t));
+  });
+  module.def("join_regions", [](const std::vector<std::shared_ptr<Region>>& regions) {
+    std::vector<Segment> segments;
+    for (const auto& region : regions) {
+      segments.insert(segments.end(), region->segments().begin(), region->segments().end());
+    }
+    return std::make_shared<Region>(std::move(segments), true);
+  });
+}
+
+}  // namespace rdmap2p

@@ -1,0 +1,144 @@
+#include "engine/engine.h"
+
+#include <stdexcept>
+
+namespace rdmap2p {
+namespace {
+
+constexpr const char* kChanged =
+    "the weights changed while they were being served, and no longer match their checksums";
+
+}  // namespace
+
+LinkId Engine::add_inlet(LinkLabel label, Inlet& end) {
+  ends_[++last_id_] = {label.peer, &end};
+  receiver_.add(last_id_, std::move(label), end);
+  return last_id_;
+}
+
+LinkId Engine::add_outlet(LinkLabel label, Outlet& end) {
+  ends_[++last_id_] = {label.peer, &end};
+  sender_.add(last_id_, std::move(label), end);
+  return last_id_;
+}
+
+void Engine::drop_peer(NodeId peer) {
+  for (const auto& [id, end] : ends_) {
+    if (end.first == peer) end.second->shutdown();
+  }
+}
+
+Handle Engine::open(TransferSpec spec) {
+  const bool serving = spec.serving != Serving::kNothing;
+  if (serving && served_.count(spec.key) != 0) {
+    throw std::invalid_argument("this node already serves that transfer");
+  }
+  const Handle handle = ++last_id_;
+  Transfer& transfer = transfers_.try_emplace(handle, handle, std::move(spec)).first->second;
+  if (serving) served_[transfer.spec().key] = &transfer;
+  return handle;
+}
+
+void Engine::follow(Handle handle, const Assignment& assignment, bool verify) {
+  Transfer& transfer = transfers_.at(handle);
+  if (!transfer.spec().region->writable() && !transfer.whole()) {
+    throw std::invalid_argument("a read-only region cannot receive");
+  }
+  receiver_.follow(transfer, assignment, verify);
+}
+
+bool Engine::attach(Handle handle, LinkId link) {
+  return receiver_.attach(transfers_.at(handle), link);
+}
+
+void Engine::stop(Handle handle) {
+  Transfer& transfer = transfers_.at(handle);
+  if (transfer.stopped()) return;
+  transfer.stop();
+  if (transfer.spec().serving != Serving::kNothing) served_.erase(transfer.spec().key);
+  receiver_.withdraw(transfer);
+  sender_.withdraw(transfer);
+}
+
+std::vector<LinkId> Engine::busy_links(Handle handle) const {
+  std::vector<LinkId> ids = receiver_.busy(transfer(handle));
+  for (const LinkId id : sender_.busy(transfer(handle))) ids.push_back(id);
+  return ids;
+}
+
+bool Engine::busy(Handle handle) const { return !busy_links(handle).empty(); }
+
+void Engine::abandon(Handle handle) {
+  for (const LinkId id : busy_links(handle)) ends_.at(id).second->shutdown();
+}
+
+void Engine::close(Handle handle) {
+  if (!transfer(handle).stopped() || busy(handle)) {
+    throw std::logic_error("a transfer was closed while links could still touch it");
+  }
+  receiver_.forget(transfer(handle));
+  transfers_.erase(handle);
+}
+
+void Engine::fail(Transfer& transfer, const std::string& message) {
+  if (transfer.stopped()) return;
+  stop(transfer.handle());
+  notices_.push_back({Notice::Kind::kFailed, transfer.handle(), 0, 0, message});
+}
+
+// A receiver cannot tell a bad link from a bad copy, so it has the sender look at its own.
+void Engine::audit(Transfer& transfer, const Want& want) {
+  const uint64_t block = want.offset / transfer.spec().block_size;
+  if (block >= transfer.blocks() || !transfer.held(block)) return;
+  const auto expected = transfer.checksum(block);
+  if (!expected) return;
+  try {
+    const Region& region = *transfer.spec().region;
+    if (region.checksum(transfer.offset(block), transfer.length(block)) != *expected) {
+      fail(transfer, kChanged);
+    }
+  } catch (const StorageError& error) {
+    fail(transfer, error.what());
+  }
+}
+
+void Engine::on_block(LinkId link, const Arrival& arrival) {
+  const auto held = receiver_.on_block(link, arrival);
+  if (!held) return;
+  const auto [transfer, block] = *held;
+  sender_.on_held(*transfer, block);
+  if (transfer->whole()) notices_.push_back({Notice::Kind::kWhole, transfer->handle(), 0, 0, ""});
+}
+
+void Engine::on_refused(LinkId link, uint16_t slot, Refusal why) {
+  receiver_.on_refused(link, slot, why);
+}
+
+void Engine::on_want(LinkId link, const Want& want) {
+  const auto found = served_.find(want.key);
+  Transfer* transfer = found == served_.end() ? nullptr : found->second;
+  if (transfer != nullptr && want.recheck) audit(*transfer, want);
+  sender_.on_want(link, want, transfer);
+}
+
+void Engine::on_cancel(LinkId link, uint16_t slot) { sender_.on_cancel(link, slot); }
+
+void Engine::on_sent(LinkId link, const Departure& departure) {
+  if (Transfer* changed = sender_.on_sent(link, departure)) fail(*changed, kChanged);
+}
+
+void Engine::on_returned(LinkId link, uint16_t slot) { sender_.on_returned(link, slot); }
+
+void Engine::on_storage_error(LinkId link, uint16_t slot, const std::string& message) {
+  Transfer* transfer = receiver_.user(link);
+  if (transfer == nullptr) transfer = sender_.user(link, slot);
+  if (transfer != nullptr) fail(*transfer, message);
+}
+
+void Engine::on_down(LinkId link, const std::string& reason) {
+  ends_.erase(link);
+  receiver_.on_down(link, reason);
+  sender_.on_down(link);
+}
+
+}  // namespace rdmap2p

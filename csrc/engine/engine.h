@@ -1,0 +1,70 @@
+// One node's transfers and links. The engine has no thread, clock or socket: it only reacts, to
+// its caller and to link events, so a simulation can drive the code that production runs.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine/receiver.h"
+#include "engine/sender.h"
+#include "engine/transfer.h"
+
+namespace rdmap2p {
+
+/// Not thread-safe. An unknown handle is std::out_of_range.
+class Engine final : public LinkEvents {
+ public:
+  /// The caller starts the end with the returned id, and keeps it alive until its on_down.
+  LinkId add_inlet(LinkLabel label, Inlet& end);
+  LinkId add_outlet(LinkLabel label, Outlet& end);
+  /// Shuts down every link to and from a peer.
+  void drop_peer(NodeId peer);
+
+  /// Starts serving, if the spec says so. A transfer that opens whole raises no kWhole.
+  Handle open(TransferSpec spec);
+  bool is_open(Handle handle) const { return transfers_.count(handle) != 0; }
+  const Transfer& transfer(Handle handle) const { return transfers_.at(handle); }
+
+  /// Replaces the transfer's plan. Wants of the old one are cancelled, and their blocks are asked
+  /// for again only once refused, so no two links ever write to one place. `verify` must be the
+  /// same in every plan of a transfer.
+  void follow(Handle handle, const Assignment& assignment, bool verify);
+  /// Lends the transfer an inlet until it closes. Wants are striped over all those to a peer.
+  /// False if the link is down or in use.
+  bool attach(Handle handle, LinkId link);
+
+  /// Closing takes three steps: stop(); wait until busy() is false, hastened by abandon(), which
+  /// shuts down the links that keep it busy; close().
+  void stop(Handle handle);
+  bool busy(Handle handle) const;
+  void abandon(Handle handle);
+  void close(Handle handle);
+
+  std::vector<Notice> take_notices() { return std::exchange(notices_, {}); }
+
+  void on_block(LinkId link, const Arrival& arrival) override;
+  void on_refused(LinkId link, uint16_t slot, Refusal why) override;
+  void on_want(LinkId link, const Want& want) override;
+  void on_cancel(LinkId link, uint16_t slot) override;
+  void on_sent(LinkId link, const Departure& departure) override;
+  void on_returned(LinkId link, uint16_t slot) override;
+  void on_storage_error(LinkId link, uint16_t slot, const std::string& message) override;
+  void on_down(LinkId link, const std::string& reason) override;
+
+ private:
+  void fail(Transfer& transfer, const std::string& message);
+  void audit(Transfer& transfer, const Want& want);
+  std::vector<LinkId> busy_links(Handle handle) const;
+
+  std::vector<Notice> notices_;
+  std::map<Handle, Transfer> transfers_;
+  std::map<uint64_t, Transfer*> served_;  ///< By key.
+  std::map<LinkId, std::pair<NodeId, LinkEnd*>> ends_;
+  Receiver receiver_{notices_};
+  Sender sender_;
+  uint64_t last_id_ = 0;
+};
+
+}  // namespace rdmap2p

@@ -1,0 +1,65 @@
+#include "engine/pace.h"
+
+#include <algorithm>
+
+namespace rdmap2p {
+namespace {
+
+constexpr uint32_t kStrikes = 4;
+constexpr double kBacklogged = 0.8;  // share of blocks that had waited for the link
+constexpr double kIdle = 0.35;
+constexpr double kSlow = 0.45;  // of the best rate; under a half, which sharing a sender gives
+
+}  // namespace
+
+bool Pace::observe(NodeId node, const Progress& progress, double now, bool lockstep) {
+  const auto [entry, first] = nodes_.try_emplace(node);
+  Track& track = entry->second;
+  if (first) {
+    track.last = progress;
+    track.at = now;
+    return false;
+  }
+  // With no block there is no telling whether the node or its sender is at fault.
+  if (progress.received_blocks <= track.last.received_blocks || now <= track.at) return false;
+  const auto blocks = static_cast<double>(progress.received_blocks - track.last.received_blocks);
+  const double rate =
+      static_cast<double>(progress.received_bytes - track.last.received_bytes) / (now - track.at);
+  track.backlog = static_cast<double>(progress.backlog_blocks - track.last.backlog_blocks) / blocks;
+  track.rate = track.rate == 0 ? rate : (track.rate + rate) / 2;
+  track.last = progress;
+  track.at = now;
+  track.strikes = is_bottleneck(track, rate, lockstep) ? track.strikes + 1 : 0;
+  return track.strikes >= kStrikes;
+}
+
+bool Pace::is_bottleneck(const Track& track, double rate, bool lockstep) const {
+  if (track.backlog < kBacklogged) return false;
+  double best = 0;
+  size_t others = 0;
+  size_t idle = 0;
+  for (const auto& [id, other] : nodes_) {
+    if (&other == &track || other.rate == 0) continue;
+    best = std::max(best, other.rate);
+    ++others;
+    if (other.backlog < kIdle) ++idle;
+  }
+  return rate < kSlow * best || (lockstep && others >= 2 && idle * 3 >= others * 2);
+}
+
+double Pace::rate(NodeId node) const {
+  const auto found = nodes_.find(node);
+  return found == nodes_.end() ? 0 : found->second.rate;
+}
+
+bool Pace::backlogged(NodeId node) const {
+  const auto found = nodes_.find(node);
+  return found != nodes_.end() && found->second.backlog >= kBacklogged;
+}
+
+void Pace::pardon(NodeId node) {
+  const auto found = nodes_.find(node);
+  if (found != nodes_.end()) found->second.strikes = 0;
+}
+
+}  // namespace rdmap2p

@@ -1,0 +1,149 @@
+#include "engine/runtime.h"
+
+#include <stdexcept>
+
+namespace rdmap2p {
+
+template <typename Action>
+void Runtime::event(Action action) {
+  const std::lock_guard lock(mutex_);
+  action();
+  if (auto notices = engine_.take_notices(); !notices.empty()) mailbox_.post(std::move(notices));
+  changed_.notify_all();
+}
+
+template <typename Add>
+LinkId Runtime::adopt(const std::shared_ptr<LinkEnd>& end, Add add) {
+  const std::lock_guard lock(mutex_);
+  if (closed_) throw std::runtime_error("the node is closed");
+  const LinkId id = add();
+  try {
+    end->start(*this, id);
+  } catch (...) {
+    engine_.on_down(id, "it could not be started");
+    throw;
+  }
+  live_[id] = end;
+  return id;
+}
+
+LinkId Runtime::add_inlet(LinkLabel label, const std::shared_ptr<Inlet>& end) {
+  return adopt(end, [&] { return engine_.add_inlet(std::move(label), *end); });
+}
+
+LinkId Runtime::add_outlet(LinkLabel label, const std::shared_ptr<Outlet>& end) {
+  return adopt(end, [&] { return engine_.add_outlet(std::move(label), *end); });
+}
+
+void Runtime::drop_peer(NodeId peer) {
+  const std::lock_guard lock(mutex_);
+  engine_.drop_peer(peer);
+}
+
+Handle Runtime::open(TransferSpec spec) {
+  const std::lock_guard lock(mutex_);
+  return engine_.open(std::move(spec));
+}
+
+void Runtime::follow(Handle handle, const Assignment& assignment, bool verify) {
+  const std::lock_guard lock(mutex_);
+  engine_.follow(handle, assignment, verify);
+}
+
+bool Runtime::attach(Handle handle, LinkId link) {
+  const std::lock_guard lock(mutex_);
+  return engine_.attach(handle, link);
+}
+
+Progress Runtime::progress(Handle handle) {
+  const std::lock_guard lock(mutex_);
+  return engine_.transfer(handle).progress();
+}
+
+uint64_t Runtime::wait_held(Handle handle, uint64_t start, uint64_t stop, double seconds) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_until(lock, after(seconds), [&] {
+    if (!engine_.is_open(handle)) return true;
+    const Transfer& transfer = engine_.transfer(handle);
+    start = transfer.first_missing(start, stop);
+    return start == stop || transfer.stopped();
+  });
+  return start;
+}
+
+Tally Runtime::close(Handle handle, double grace) {
+  // The last reference frees registrations, which must not happen under the lock.
+  std::shared_ptr<Region> region;
+  std::unique_lock lock(mutex_);
+  engine_.stop(handle);
+  changed_.notify_all();
+  const auto quiet = [&] { return !engine_.busy(handle); };
+  if (!changed_.wait_until(lock, after(grace), quiet)) {
+    engine_.abandon(handle);
+    changed_.wait(lock, quiet);
+  }
+  const Transfer& transfer = engine_.transfer(handle);
+  region = transfer.spec().region;
+  Tally tally{transfer.traffic(), transfer.touched()};
+  engine_.close(handle);
+  return tally;
+}
+
+std::vector<Notice> Runtime::collect(double seconds) {
+  std::vector<Notice> notices;
+  for (const auto& batch : mailbox_.collect(seconds)) {
+    notices.insert(notices.end(), batch.begin(), batch.end());
+  }
+  std::vector<std::shared_ptr<LinkEnd>> dead;
+  const std::lock_guard lock(mutex_);
+  dead.swap(dead_);
+  return notices;
+}
+
+void Runtime::shutdown() {
+  std::vector<std::shared_ptr<LinkEnd>> dead;
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  for (const auto& [id, end] : live_) end->shutdown();
+  changed_.wait(lock, [&] { return live_.empty(); });
+  dead.swap(dead_);
+  mailbox_.close();
+}
+
+void Runtime::on_block(LinkId link, const Arrival& arrival) {
+  event([&] { engine_.on_block(link, arrival); });
+}
+
+void Runtime::on_refused(LinkId link, uint16_t slot, Refusal why) {
+  event([&] { engine_.on_refused(link, slot, why); });
+}
+
+void Runtime::on_want(LinkId link, const Want& want) {
+  event([&] { engine_.on_want(link, want); });
+}
+
+void Runtime::on_cancel(LinkId link, uint16_t slot) {
+  event([&] { engine_.on_cancel(link, slot); });
+}
+
+void Runtime::on_sent(LinkId link, const Departure& departure) {
+  event([&] { engine_.on_sent(link, departure); });
+}
+
+void Runtime::on_returned(LinkId link, uint16_t slot) {
+  event([&] { engine_.on_returned(link, slot); });
+}
+
+void Runtime::on_storage_error(LinkId link, uint16_t slot, const std::string& message) {
+  event([&] { engine_.on_storage_error(link, slot, message); });
+}
+
+void Runtime::on_down(LinkId link, const std::string& reason) {
+  event([&] {
+    engine_.on_down(link, reason);
+    dead_.push_back(std::move(live_.extract(link).mapped()));
+    mailbox_.post({});
+  });
+}
+
+}  // namespace rdmap2p

@@ -1,0 +1,77 @@
+// The engine among real threads: one lock around it, the links' lifetimes, and waits.
+#pragma once
+
+#include <condition_variable>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "common/mailbox.h"
+#include "engine/engine.h"
+
+namespace rdmap2p {
+
+/// What a transfer did, once nothing can add to it.
+struct Tally {
+  std::vector<Traffic> traffic;
+  bool touched = false;
+};
+
+/// Thread-safe. See Engine for the calls that it passes on.
+class Runtime final : private LinkEvents {
+ public:
+  Runtime() = default;
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  ~Runtime() override { shutdown(); }
+
+  /// These start the end, and throw std::runtime_error after shutdown().
+  LinkId add_inlet(LinkLabel label, const std::shared_ptr<Inlet>& end);
+  LinkId add_outlet(LinkLabel label, const std::shared_ptr<Outlet>& end);
+  void drop_peer(NodeId peer);
+
+  Handle open(TransferSpec spec);
+  void follow(Handle handle, const Assignment& assignment, bool verify);
+  bool attach(Handle handle, LinkId link);
+  Progress progress(Handle handle);
+
+  /// Waits up to `seconds` for [start, stop) to be held, or the transfer to stop. Returns the
+  /// first byte that is still missing: `stop` if none is, and `start` if the transfer is closed.
+  uint64_t wait_held(Handle handle, uint64_t start, uint64_t stop, double seconds);
+
+  /// Ends a transfer. Blocks in flight get `grace` seconds, and then their links are destroyed.
+  /// On return nothing, on this node or another, reads or writes its region.
+  Tally close(Handle handle, double grace);
+
+  /// Waits for notices. Call it regularly: it also frees the links that are down.
+  std::vector<Notice> collect(double seconds);
+
+  /// Destroys every link and ends collect()'s waiting.
+  void shutdown();
+
+ private:
+  template <typename Action>
+  void event(Action action);
+  template <typename Add>
+  LinkId adopt(const std::shared_ptr<LinkEnd>& end, Add add);
+
+  void on_block(LinkId link, const Arrival& arrival) override;
+  void on_refused(LinkId link, uint16_t slot, Refusal why) override;
+  void on_want(LinkId link, const Want& want) override;
+  void on_cancel(LinkId link, uint16_t slot) override;
+  void on_sent(LinkId link, const Departure& departure) override;
+  void on_returned(LinkId link, uint16_t slot) override;
+  void on_storage_error(LinkId link, uint16_t slot, const std::string& message) override;
+  void on_down(LinkId link, const std::string& reason) override;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  Engine engine_;
+  Mailbox<std::vector<Notice>> mailbox_;
+  std::map<LinkId, std::shared_ptr<LinkEnd>> live_;
+  std::vector<std::shared_ptr<LinkEnd>> dead_;  ///< A link's own thread cannot join it.
+  bool closed_ = false;
+};
+
+}  // namespace rdmap2p

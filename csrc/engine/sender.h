@@ -1,0 +1,67 @@
+// The sending half of the engine: answers wants as blocks are held, lowest step first.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "engine/transfer.h"
+
+namespace rdmap2p {
+
+class Sender {
+ public:
+  void add(LinkId id, LinkLabel label, Outlet& end);
+
+  /// `transfer` is the one that serves the want's key, or null.
+  void on_want(LinkId id, const Want& want, Transfer* transfer);
+  void on_cancel(LinkId id, uint16_t slot);
+  void on_held(const Transfer& transfer, uint64_t block);
+  /// Returns the transfer if the block's checksum shows that its bytes have changed.
+  Transfer* on_sent(LinkId id, const Departure& departure);
+  void on_returned(LinkId id, uint16_t slot);
+  void on_down(LinkId id);
+  Transfer* user(LinkId id, uint16_t slot) const;
+
+  /// Refuses every want for a stopped transfer that has not been handed to a link.
+  void withdraw(const Transfer& transfer);
+  /// The links that may still read the transfer's region.
+  std::vector<LinkId> busy(const Transfer& transfer) const;
+
+ private:
+  enum class State : uint8_t { kParked, kReady, kSending, kLent };
+
+  struct Ask {
+    Want want;
+    Transfer* transfer = nullptr;
+    uint64_t block = 0;
+    State state = State::kParked;
+  };
+
+  struct Link {
+    LinkLabel label;
+    Outlet* end = nullptr;
+    std::map<uint16_t, Ask> asks;
+    std::set<std::pair<uint64_t, uint16_t>> ready;  ///< Step and slot.
+    uint32_t sending = 0;
+    bool starved = true;  ///< It had room and nothing to send since its last block.
+  };
+
+  using Round = std::pair<Handle, uint32_t>;  ///< Steps compare within one transfer and epoch.
+  using Parked = std::tuple<Handle, uint64_t, LinkId, uint16_t>;
+
+  void make_ready(Link& link, Ask& ask);
+  /// Takes an ask out of every index that its state puts it in.
+  void unlist(LinkId id, Link& link, const Ask& ask);
+  void refuse(LinkId id, Link& link, uint16_t slot, Refusal why);
+  void pump();
+  void pump(Link& link);
+
+  std::map<LinkId, Link> links_;
+  std::set<Parked> parked_;
+  std::map<Round, std::multiset<uint64_t>> open_steps_;  ///< Of ready and sending asks.
+};
+
+}  // namespace rdmap2p

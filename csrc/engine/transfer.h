@@ -1,0 +1,131 @@
+// What one node holds of one model.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "engine/assignment.h"
+#include "memory/region.h"
+#include "transport/link.h"
+
+namespace rdmap2p {
+
+/// Names a transfer on this node.
+using Handle = uint64_t;
+
+/// Block state costs six bytes a block.
+constexpr uint64_t kMaxBlocks = uint64_t{1} << 26;
+
+enum class Serving : uint8_t {
+  kNothing,  ///< Only receives.
+  kBlocks,   ///< Answers wants for blocks, which must not change once held.
+  kRanges,   ///< Answers wants for any range with the bytes that are there at that moment.
+};
+
+struct TransferSpec {
+  uint64_t key = 0;  ///< The same on every node.
+  std::shared_ptr<Region> region;
+  uint32_t block_size = 0;
+  Serving serving = Serving::kBlocks;
+  uint64_t origin = 0;  ///< Where `region` starts in the sender's range. Needs kNothing unless 0.
+  uint32_t window = 0;  ///< Wants outstanding on each link; 0 leaves it to the link.
+  std::vector<std::pair<uint64_t, uint64_t>> held;  ///< Disjoint byte ranges that are right.
+  std::vector<uint32_t> checksums;                  ///< Of every block, or empty.
+};
+
+/// A link, as reports name it.
+struct LinkLabel {
+  NodeId peer = 0;
+  std::string device;  ///< The RDMA device; empty for TCP.
+};
+
+struct Traffic {
+  LinkLabel link;
+  bool inbound;
+  Path path;
+  uint64_t bytes;
+};
+
+/// Counters since the transfer opened.
+struct Progress {
+  uint64_t held_bytes = 0;
+  uint64_t received_bytes = 0;
+  uint64_t received_blocks = 0;
+  uint64_t backlog_blocks = 0;  ///< Received blocks that had waited for the link.
+};
+
+/// What the control plane has to hear about.
+struct Notice {
+  enum class Kind : uint8_t {
+    kWhole,        ///< Every block is held.
+    kFailed,       ///< This node's copy is unusable, for the reason in `text`.
+    kLinkDown,     ///< `handle` is the transfer that was receiving over it, or 0.
+    kLinkDamaged,  ///< The same, for a link dropped because it kept damaging blocks.
+    kUnavailable,  ///< `peer` does not serve the transfer.
+  };
+  Kind kind;
+  Handle handle = 0;
+  LinkId link = 0;
+  NodeId peer = 0;
+  std::string text;
+};
+
+/// The checksum of every block of a region. Throws StorageError.
+std::vector<uint32_t> block_checksums(const Region& region, uint32_t block_size);
+
+class Transfer {
+ public:
+  /// Throws std::invalid_argument for a spec that contradicts itself or passes a limit.
+  Transfer(Handle handle, TransferSpec spec);
+
+  Handle handle() const { return handle_; }
+  const TransferSpec& spec() const { return spec_; }
+  uint64_t blocks() const { return flags_.size(); }
+  uint64_t offset(uint64_t block) const { return block * spec_.block_size; }
+  uint32_t length(uint64_t block) const;
+
+  bool held(uint64_t block) const { return (flags_[block] & kHeld) != 0; }
+  bool wanted(uint64_t block) const { return (flags_[block] & kWanted) != 0; }
+  void set_wanted(uint64_t block, bool wanted);
+  void hold(uint64_t block);
+  bool whole() const { return progress_.held_bytes == spec_.region->size(); }
+  /// The first byte of [start, stop) that is not held, or `stop`.
+  uint64_t first_missing(uint64_t start, uint64_t stop) const;
+
+  std::optional<uint32_t> checksum(uint64_t block) const;
+  void set_checksum(uint64_t block, uint32_t checksum);
+
+  void count_received(const LinkLabel& link, uint32_t length, const Arrival& arrival);
+  void count_sent(const LinkLabel& link, uint32_t length, Path path);
+  const Progress& progress() const { return progress_; }
+  std::vector<Traffic> traffic() const;
+
+  /// A stopped transfer asks for nothing and serves nothing.
+  bool stopped() const { return stopped_; }
+  void stop() { stopped_ = true; }
+
+  /// Whether a link may have written to the region: a block came, or its link broke meanwhile.
+  bool touched() const { return touched_; }
+  void touch() { touched_ = true; }
+
+ private:
+  static constexpr uint8_t kHeld = 1;
+  static constexpr uint8_t kWanted = 2;
+  static constexpr uint8_t kHasChecksum = 4;
+
+  Handle handle_;
+  TransferSpec spec_;
+  std::vector<uint8_t> flags_;
+  Progress progress_;
+  std::map<std::tuple<NodeId, bool, std::string, Path>, uint64_t> traffic_;
+  bool stopped_ = false;
+  bool touched_ = false;
+};
+
+}  // namespace rdmap2p

@@ -1,0 +1,22 @@
+// What `auto` means.
+#pragma once
+
+#include <cstdint>
+
+#include "schedule/schedule.h"
+
+namespace rdmap2p {
+
+struct Choice {
+  Algorithm algorithm;
+  uint32_t block_size;
+};
+
+/// The algorithm for `blocks` blocks and `nodes` nodes, the source included.
+Algorithm choose_algorithm(Algorithm wanted, uint32_t nodes, uint64_t blocks);
+
+/// Fills in kAuto and a block size of 0. RDMA links prefer larger blocks.
+Choice choose_schedule(uint64_t bytes, uint32_t nodes, Algorithm wanted, uint32_t block_size,
+                       bool rdma);
+
+}  // namespace rdmap2p

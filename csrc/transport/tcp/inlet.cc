@@ -1,0 +1,207 @@
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+#include <mutex>
+
+#include "transport/tcp/connection.h"
+#include "transport/tcp/frames.h"
+#include "transport/tcp/tcp.h"
+
+namespace rdmap2p::tcp {
+namespace {
+
+// Wants share the uplink's queue with the payload that this node relays, so the window has to
+// cover that queue's delay as well as the wire's.
+constexpr uint32_t kWindowBytes = 16 << 20;
+constexpr uint32_t kStagingSize = 1 << 20;
+
+class TcpInlet final : public Inlet {
+ public:
+  TcpInlet(int fd, double timeout) : connection_(fd, timeout) {}
+  ~TcpInlet() override { connection_.join(); }
+
+  void start(LinkEvents& events, LinkId id) override {
+    events_ = &events;
+    id_ = id;
+    connection_.start(
+        "rdmap2p-tcp-in", events, id, [this] { run(); }, [this] { release(); });
+  }
+
+  void shutdown() override { connection_.shutdown(); }
+
+  uint32_t window(uint32_t block_size) const override {
+    return std::clamp(kWindowBytes / block_size, 4U, kMaxSlots);
+  }
+
+  void want(const Want& want, std::shared_ptr<Region> region, uint64_t offset) override {
+    Upstream frame{Upstream::kWant, 0,           want.slot, want.length,
+                   want.key,        want.offset, want.step, want.epoch};
+    frame.flags = (want.verify ? Upstream::kVerify : 0) | (want.recheck ? Upstream::kRecheck : 0);
+    const std::lock_guard lock(mutex_);
+    if (released_) return;
+    targets_.at(want.slot) = {std::move(region), offset, want.length, want.verify};
+    if (outstanding_++ == 0) silent_at_ = after(connection_.timeout());
+    queue(frame);
+  }
+
+  void cancel(uint16_t slot) override {
+    const std::lock_guard lock(mutex_);
+    queue({Upstream::kCancel, 0, slot});
+  }
+
+ private:
+  struct Target {
+    std::shared_ptr<Region> region;
+    uint64_t offset = 0;
+    uint32_t length = 0;
+    bool verify = false;
+  };
+
+  void queue(const Upstream& frame) {
+    const Upstream whole = sealed(frame);
+    if (out_.empty()) connection_.wake();
+    out_.append(reinterpret_cast<const char*>(&whole), sizeof whole);
+  }
+
+  void release() {
+    const std::lock_guard lock(mutex_);
+    released_ = true;
+    targets_.fill({});
+  }
+
+  void run() {
+    for (;;) {
+      Downstream frame;
+      receive(&frame, sizeof frame);
+      if (frame.seal != seal_of(frame)) throw Broken("a damaged frame arrived");
+      if (frame.type == Downstream::kBlock) {
+        receive_block(frame);
+      } else if (frame.type == Downstream::kCancelled || frame.type == Downstream::kUnavailable) {
+        claim(frame.slot);
+        settle(frame);
+        const bool cancelled = frame.type == Downstream::kCancelled;
+        events_->on_refused(id_, frame.slot,
+                            cancelled ? Refusal::kCancelled : Refusal::kUnavailable);
+      } else if (frame.type != Downstream::kHeartbeat) {
+        throw Broken("a frame of an unknown type arrived");
+      }
+      flush();
+    }
+  }
+
+  Target claim(uint16_t slot) {
+    const std::lock_guard lock(mutex_);
+    if (slot >= kMaxSlots || !targets_[slot].region) throw Broken("an answer to no want arrived");
+    return std::exchange(targets_[slot], {});
+  }
+
+  void settle(const Downstream& frame) {
+    const std::lock_guard lock(mutex_);
+    --outstanding_;
+    if ((frame.flags & Downstream::kLent) != 0) queue({Upstream::kReturn, 0, frame.slot});
+  }
+
+  void receive_block(const Downstream& frame) {
+    Arrival arrival;
+    arrival.slot = frame.slot;
+    arrival.backlog = (frame.flags & Downstream::kBacklog) != 0;
+    try {
+      receive_payload(claim(frame.slot), arrival);
+    } catch (const StorageError& error) {
+      events_->on_storage_error(id_, frame.slot, error.what());
+      throw;
+    }
+    receive(&arrival.sent_checksum, sizeof arrival.sent_checksum);
+    settle(frame);
+    events_->on_block(id_, arrival);
+  }
+
+  void receive_payload(const Target& target, Arrival& arrival) {
+    uint32_t* checksum = target.verify ? &arrival.checksum : nullptr;
+    spans_.clear();
+    if (spans_.add(*target.region, target.offset, target.length)) {
+      fill(checksum);
+      return;
+    }
+    arrival.path = Path::kStaged;
+    for (uint32_t done = 0; done < target.length;) {
+      const uint32_t part = std::min(target.length - done, kStagingSize);
+      staging_.resize(std::max<size_t>(staging_.size(), part));
+      receive(staging_.data(), part, checksum);
+      target.region->write(target.offset + done, part, staging_.data());
+      done += part;
+    }
+  }
+
+  void receive(void* into, size_t length, uint32_t* checksum = nullptr) {
+    spans_.clear();
+    spans_.add(into, length);
+    fill(checksum);
+  }
+
+  /// Reads into `spans_`. Each read is checksummed at once, while it is still in the cache.
+  void fill(uint32_t* checksum) {
+    while (!spans_.empty()) {
+      msghdr message{};
+      message.msg_iov = spans_.data();
+      message.msg_iovlen = spans_.count();
+      const size_t count = connection_.moved(::recvmsg(connection_.fd(), &message, 0));
+      spans_.consume(count, checksum);
+      if (count == 0) sleep();
+      heard_ = heard_ || count != 0;
+    }
+  }
+
+  /// Sends what it can of the queued frames. True if some are left.
+  bool flush() {
+    {
+      const std::lock_guard lock(mutex_);
+      sending_.append(out_);
+      out_.clear();
+    }
+    if (sending_.empty()) return false;
+    const ssize_t sent = ::send(connection_.fd(), sending_.data(), sending_.size(), MSG_NOSIGNAL);
+    sending_.erase(0, connection_.moved(sent));
+    return !sending_.empty();
+  }
+
+  void sleep() {
+    const int events = flush() ? POLLIN | POLLOUT : POLLIN;
+    auto deadline = Clock::time_point::max();
+    {
+      const std::lock_guard lock(mutex_);
+      if (std::exchange(heard_, false)) silent_at_ = after(connection_.timeout());
+      if (outstanding_ != 0) deadline = silent_at_;
+    }
+    if (Clock::now() >= deadline) {
+      throw Broken("the sender was silent for " + describe_seconds(connection_.timeout()));
+    }
+    connection_.wait(events, deadline);
+  }
+
+  Connection connection_;
+  LinkEvents* events_ = nullptr;
+  LinkId id_ = 0;
+
+  std::mutex mutex_;
+  std::array<Target, kMaxSlots> targets_;
+  uint32_t outstanding_ = 0;
+  Clock::time_point silent_at_;
+  std::string out_;
+  bool released_ = false;
+
+  // The thread's own.
+  Spans spans_;
+  std::string sending_;
+  std::vector<char> staging_;
+  bool heard_ = false;
+};
+
+}  // namespace
+}  // namespace rdmap2p::tcp
+
+std::shared_ptr<rdmap2p::Inlet> rdmap2p::tcp_inlet(int fd, double timeout) {
+  return std::make_shared<tcp::TcpInlet>(fd, timeout);
+}

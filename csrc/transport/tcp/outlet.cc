@@ -1,0 +1,259 @@
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <deque>
+#include <mutex>
+#include <optional>
+
+#include "transport/tcp/connection.h"
+#include "transport/tcp/frames.h"
+#include "transport/tcp/tcp.h"
+
+namespace rdmap2p::tcp {
+namespace {
+
+// Bytes that wait in the kernel can be neither reordered nor cancelled, so few are let in.
+constexpr int kUnsentLimit = 128 << 10;
+constexpr uint32_t kStagingSize = 1 << 20;
+// Under this many bytes a piece, pinning pages costs more than copying them.
+constexpr size_t kWorthLending = 32 << 10;
+constexpr int kPipeSize = 256 << 10;
+constexpr double kHeartbeatsPerTimeout = 5;
+
+class TcpOutlet final : public Outlet {
+ public:
+  TcpOutlet(int fd, double timeout) : connection_(fd, timeout) {
+    ::setsockopt(connection_.fd(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &kUnsentLimit,
+                 sizeof kUnsentLimit);
+    std::array<int, 2> ends{};
+    if (::pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0) return;
+    pipe_out_ = Fd(ends[0]);
+    pipe_in_ = Fd(ends[1]);
+    // A user who is over the kernel's budget for pipes gets tiny ones, which are slower than a
+    // copy.
+    can_lend_ = ::fcntl(pipe_in_.get(), F_SETPIPE_SZ, kPipeSize) >= kPipeSize;
+  }
+  ~TcpOutlet() override { connection_.join(); }
+
+  void start(LinkEvents& events, LinkId id) override {
+    events_ = &events;
+    id_ = id;
+    connection_.start(
+        "rdmap2p-tcp-out", events, id, [this] { run(); }, [this] { release(); });
+  }
+
+  void shutdown() override { connection_.shutdown(); }
+
+  uint32_t depth() const override { return 1; }
+
+  void send(Send send) override { queue({Downstream::kBlock, std::move(send)}); }
+
+  void refuse(uint16_t slot, Refusal why) override {
+    Answer answer{why == Refusal::kCancelled ? Downstream::kCancelled : Downstream::kUnavailable,
+                  {}};
+    answer.send.slot = slot;
+    queue(std::move(answer));
+  }
+
+ private:
+  struct Answer {
+    Downstream::Type type;
+    Send send;
+  };
+
+  void queue(Answer answer) {
+    const std::lock_guard lock(mutex_);
+    if (released_) return;
+    answers_.push_back(std::move(answer));
+    connection_.wake();
+  }
+
+  std::optional<Answer> next_answer() {
+    const std::lock_guard lock(mutex_);
+    if (answers_.empty()) return std::nullopt;
+    std::optional<Answer> answer = std::move(answers_.front());
+    answers_.pop_front();
+    return answer;
+  }
+
+  void release() {
+    const std::lock_guard lock(mutex_);
+    released_ = true;
+    answers_.clear();
+  }
+
+  void run() {
+    const double interval = connection_.timeout() / kHeartbeatsPerTimeout;
+    auto beat_at = after(interval);
+    for (;;) {
+      listen();
+      if (std::optional<Answer> answer = next_answer()) {
+        --unanswered_;
+        if (answer->type == Downstream::kBlock) {
+          events_->on_sent(id_, send_block(std::move(answer->send)));
+        } else {
+          write_frame({answer->type, 0, answer->send.slot}, 0);
+        }
+        beat_at = after(interval);
+      } else if (unanswered_ != 0 && Clock::now() >= beat_at) {
+        write_frame({Downstream::kHeartbeat}, 0);
+        beat_at = after(interval);
+      } else {
+        connection_.wait(POLLIN, unanswered_ != 0 ? beat_at : Clock::time_point::max());
+      }
+    }
+  }
+
+  /// Passes on the frames that the inlet has sent, without waiting for more.
+  void listen() {
+    filled_ += connection_.moved(::recv(connection_.fd(), &in_[filled_], in_.size() - filled_, 0));
+    size_t at = 0;
+    for (; filled_ - at >= sizeof(Upstream); at += sizeof(Upstream)) {
+      Upstream frame;
+      std::memcpy(&frame, &in_[at], sizeof frame);
+      dispatch(frame);
+    }
+    filled_ -= at;
+    std::memmove(in_.data(), in_.data() + at, filled_);
+  }
+
+  void dispatch(const Upstream& frame) {
+    if (frame.seal != seal_of(frame)) throw Broken("a damaged frame arrived");
+    if (frame.type == Upstream::kCancel) {
+      events_->on_cancel(id_, frame.slot);
+    } else if (frame.type == Upstream::kReturn) {
+      events_->on_returned(id_, frame.slot);
+    } else if (frame.type == Upstream::kWant && ++unanswered_ <= kMaxSlots) {
+      events_->on_want(
+          id_, {frame.key, frame.offset, frame.step, frame.length, frame.epoch, frame.slot,
+                (frame.flags & Upstream::kVerify) != 0, (frame.flags & Upstream::kRecheck) != 0});
+    } else {
+      throw Broken("the receiver broke the protocol");
+    }
+  }
+
+  Departure send_block(Send&& queued) {
+    const Send send = std::move(queued);
+    Departure departure{send.slot, send.compute ? 0 : send.checksum, false, Path::kDirect};
+    uint32_t* checksum = send.compute ? &departure.checksum : nullptr;
+    payload_.clear();
+    const bool direct = payload_.add(*send.region, send.offset, send.length);
+    departure.lent =
+        direct && can_lend_ && send.may_lend && send.length / payload_.count() >= kWorthLending;
+    const uint8_t flags =
+        (send.backlog ? Downstream::kBacklog : 0) | (departure.lent ? Downstream::kLent : 0);
+    write_frame({Downstream::kBlock, flags, send.slot}, MSG_MORE);
+    if (direct) {
+      if (departure.lent) lend(checksum);
+      write(payload_, MSG_MORE, checksum);
+    } else {
+      departure.path = Path::kStaged;
+      send_staged(send, checksum);
+    }
+    write(&departure.checksum, sizeof departure.checksum, 0);
+    return departure;
+  }
+
+  void send_staged(const Send& send, uint32_t* checksum) {
+    for (uint32_t done = 0; done < send.length;) {
+      const uint32_t part = std::min(send.length - done, kStagingSize);
+      staging_.resize(std::max<size_t>(staging_.size(), part));
+      try {
+        send.region->read(send.offset + done, part, staging_.data());
+      } catch (const StorageError& error) {
+        events_->on_storage_error(id_, send.slot, error.what());
+        throw;
+      }
+      write(staging_.data(), part, MSG_MORE, checksum);
+      done += part;
+    }
+  }
+
+  /// Sends `payload_` without a copy: its pages go into a pipe, and from there to the socket.
+  /// Leaves in `payload_` what the kernel will not take that way.
+  void lend(uint32_t* checksum) {
+    while (!payload_.empty()) {
+      const ssize_t count =
+          ::vmsplice(pipe_in_.get(), payload_.data(), payload_.count(), SPLICE_F_NONBLOCK);
+      if (count <= 0) {
+        can_lend_ = false;
+        return;
+      }
+      for (auto left = static_cast<size_t>(count); left > 0;) {
+        left -= push([&] {
+          return ::splice(pipe_out_.get(), nullptr, connection_.fd(), nullptr, left,
+                          SPLICE_F_MORE | SPLICE_F_NONBLOCK);
+        });
+      }
+      payload_.consume(static_cast<size_t>(count), checksum);
+    }
+  }
+
+  void write_frame(const Downstream& frame, int flags) {
+    const Downstream whole = sealed(frame);
+    write(&whole, sizeof whole, flags);
+  }
+
+  void write(const void* data, size_t length, int flags, uint32_t* checksum = nullptr) {
+    scratch_.clear();
+    scratch_.add(data, length);
+    write(scratch_, flags, checksum);
+  }
+
+  void write(Spans& spans, int flags, uint32_t* checksum) {
+    while (!spans.empty()) {
+      msghdr message{};
+      message.msg_iov = spans.data();
+      message.msg_iovlen = spans.count();
+      spans.consume(
+          push([&] { return ::sendmsg(connection_.fd(), &message, flags | MSG_NOSIGNAL); }),
+          checksum);
+    }
+  }
+
+  /// Repeats a call until the socket takes some bytes, and returns how many.
+  template <typename Call>
+  size_t push(Call call) {
+    std::optional<Clock::time_point> deadline;
+    for (;;) {
+      if (const size_t count = connection_.moved(call())) return count;
+      if (!deadline) deadline = after(connection_.timeout());
+      if (Clock::now() >= *deadline) {
+        throw Broken("the receiver took nothing for " + describe_seconds(connection_.timeout()));
+      }
+      if ((connection_.wait(POLLIN | POLLOUT, *deadline) & POLLIN) != 0) listen();
+    }
+  }
+
+  Connection connection_;
+  LinkEvents* events_ = nullptr;
+  LinkId id_ = 0;
+
+  std::mutex mutex_;
+  std::deque<Answer> answers_;
+  bool released_ = false;
+
+  // The thread's own.
+  std::array<char, sizeof(Upstream) * kMaxSlots> in_{};
+  size_t filled_ = 0;
+  uint32_t unanswered_ = 0;
+  Spans payload_;
+  Spans scratch_;
+  std::vector<char> staging_;
+  Fd pipe_in_;
+  Fd pipe_out_;
+  bool can_lend_ = false;
+};
+
+}  // namespace
+}  // namespace rdmap2p::tcp
+
+std::shared_ptr<rdmap2p::Outlet> rdmap2p::tcp_outlet(int fd, double timeout) {
+  return std::make_shared<tcp::TcpOutlet>(fd, timeout);
+}

@@ -1,0 +1,15 @@
+// Links over an authenticated TCP socket. Each end has one thread.
+#pragma once
+
+#include <memory>
+
+#include "transport/link.h"
+
+namespace rdmap2p {
+
+/// Both take a copy of `fd`. `timeout` is the silence, in seconds, after which an end that is
+/// waiting for its peer goes down; the two ends of a link must be given the same.
+std::shared_ptr<Inlet> tcp_inlet(int fd, double timeout);
+std::shared_ptr<Outlet> tcp_outlet(int fd, double timeout);
+
+}  // namespace rdmap2p
