@@ -45,15 +45,22 @@ struct Piece {
   uint64_t length;
 };
 
+struct Range {
+  uint64_t offset;
+  uint64_t length;
+};
+
 /// Segments end to end. It owns no host or GPU memory: whoever made it keeps that alive.
 /// Every method may be called from several threads at once, on ranges inside the region.
 class Region {
  public:
-  /// Drops empty segments and joins neighbours that are contiguous.
+  /// Drops empty segments and joins neighbours that are contiguous, though never two GPU
+  /// allocations: no copy or registration may span those.
   Region(std::vector<Segment> segments, bool writable);
 
   uint64_t size() const { return size_; }
   bool writable() const { return writable_; }
+  bool has_gpu_memory() const { return has_gpu_memory_; }
   const std::vector<Segment>& segments() const { return segments_; }
 
   /// Replaces `out` with the pieces under [offset, offset + length), in order.
@@ -62,9 +69,12 @@ class Region {
   /// Copies between the region and host memory; done on return. Throw StorageError.
   void read(uint64_t offset, uint64_t length, void* into) const;
   void write(uint64_t offset, uint64_t length, const void* from);
+  void require_writable() const;
 
   /// CRC32C of a range, computed where the bytes are. Throws StorageError.
   uint32_t checksum(uint64_t offset, uint64_t length) const;
+  /// The same for several ranges, with one launch for all that lie on a GPU.
+  std::vector<uint32_t> checksums(const std::vector<Range>& ranges) const;
 
   /// State that a transport keeps for as long as the region lives, such as registrations.
   /// `make` runs on the first call for each `owner`.
@@ -76,6 +86,7 @@ class Region {
   std::vector<uint64_t> starts_;
   uint64_t size_ = 0;
   bool writable_;
+  bool has_gpu_memory_ = false;
   std::mutex attachments_mutex_;
   std::map<const void*, std::shared_ptr<void>> attachments_;
 };
