@@ -1,6 +1,11 @@
 """Types of the compiled core. The headers under csrc/ hold the contracts."""
 
+from collections.abc import Mapping, Sequence
 from enum import Enum
+
+from typing_extensions import Buffer
+
+from rdmap2p._errors import Error
 
 # Schedules
 
@@ -24,12 +29,6 @@ class Schedule:
     def steps(self) -> int: ...
     def senders(self, rank: int) -> list[int]: ...
     def next(self, rank: int, sender: int, step: int) -> Receipt | None: ...
-
-from collections.abc import Mapping, Sequence
-
-from typing_extensions import Buffer
-
-from rdmap2p._errors import Error
 
 # Memory
 
@@ -57,6 +56,59 @@ class Region:
 
 def crc32c_by_kernel(data: Buffer, earlier: int = 0) -> dict[str, int]: ...
 def crc32c_combine(first: int, second: int, second_length: int) -> int: ...
+
+# CUDA
+
+def cuda_unavailable() -> str | None: ...
+def cuda_device_count() -> int: ...
+def cuda_free_memory(gpu: int, /) -> int: ...
+def cuda_buffer_id(gpu: int, address: int, /) -> int: ...
+def cuda_checksum_fallback(gpu: int, /) -> str | None: ...
+
+class CudaDevice:
+    name: str
+    uuid: str
+    pci_bus_id: str
+    total_memory: int
+    gpudirect: bool
+    dma_buf: bool
+    needs_flush: bool
+    can_flush: bool
+    def __init__(self, gpu: int, /) -> None: ...
+
+class CudaMemory:
+    address: int
+    size: int
+    fd: int
+    def __init__(self, gpu: int, size: int, shared: bool, /) -> None: ...
+    @staticmethod
+    def attach(gpu: int, size: int, fd: int, /) -> CudaMemory: ...
+
+class CudaStreams:
+    def on(self, gpu: int, /) -> int: ...
+    def wait(self) -> None: ...
+
+# DLPack
+
+class ImportedTensor:
+    address: int
+    flags: int
+    type: tuple[int, int, int]
+    shape: list[int]
+    strides: list[int] | None
+    def __init__(self, capsule: object, /) -> None: ...
+
+def export_versioned(
+    owner: object,
+    address: int,
+    device: tuple[int, int],
+    type: tuple[int, int, int],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    /,
+) -> object: ...
+
+export_legacy = export_versioned
 
 # Engine
 

@@ -11,6 +11,8 @@ namespace py = pybind11;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_memory(py::module_& module);
+void bind_cuda(py::module_& module);
+void bind_dlpack(py::module_& module);
 
 void bind_schedule(py::module_& module);
 void bind_engine(py::module_& module);
