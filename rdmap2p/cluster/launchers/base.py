@@ -74,6 +74,10 @@ class Launcher(abc.ABC):
     def start(self, node: NodeAddress, args: Sequence[str]) -> Process:
         """Run `command(args)` on `node`, or raise `rdmap2p.Error`. Called from many threads."""
 
+    def address(self, node: NodeAddress) -> str:
+        """Where other nodes reach `node`, if not at the address under which it is listed."""
+        return node.address
+
     def close(self) -> None:  # noqa: B027
         """Let go of connections and the like. Every process has ended or been killed."""
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rdmap2p.cluster.launchers.base import ChildProcess, Launcher, Process, command
 from rdmap2p.group.nodefile import NodeAddress
 
-_DEFAULT_COUNT = 2
+_DEFAULT_COUNT = 4
 
 
 class LocalLauncher(Launcher):
