@@ -19,12 +19,14 @@ from rdmap2p._errors import (
 from rdmap2p._report import LinkReport, NodeReport, Report
 
 if TYPE_CHECKING:
-    pass
+    from rdmap2p.weights.gate import gate_forward
 
 __version__ = "0.1.0"
 
 # Imported on first use, because a worker's start-up is part of scale-out time.
-_LAZY: dict[str, str] = {}
+_LAZY: dict[str, str] = {
+    "gate_forward": "rdmap2p.weights.gate",
+}
 
 __all__ = [
     "AuthenticationError",
@@ -38,6 +40,7 @@ __all__ = [
     "Report",
     "Timeout",
     "TransferError",
+    "gate_forward",
 ]
 
 

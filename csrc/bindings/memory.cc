@@ -102,6 +102,9 @@ void bind_memory(py::module_& module) {
       .def("write", &write_bytes, "offset"_a, "data"_a)
       .def("checksum", &Region::checksum, "offset"_a, "length"_a, WithoutGil());
 
+  module.def("buffer_address", [](const py::object& buffer) {
+    return reinterpret_cast<uintptr_t>(Bytes(buffer, PyBUF_SIMPLE).data());
+  });
   module.def("crc32c_by_kernel", &crc32c_by_kernel, "data"_a, "earlier"_a = 0);
   module.def("crc32c_combine", &crc32c_combine);
 }

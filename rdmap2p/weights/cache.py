@@ -1,0 +1,55 @@
+"""The same memory gives the same Region call after call, so RDMA registers it once."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Sequence
+
+from rdmap2p import _core
+from rdmap2p.weights.arrays import Array
+from rdmap2p.weights.payload import Segment
+
+_MAX_REGIONS = 64
+
+
+class RegionCache:
+    """Forgets a region as soon as any array under it is about to be freed.
+
+    A kept registration therefore never outlives its memory, and never keeps it from being freed.
+    """
+
+    def __init__(self) -> None:
+        # Changed only by single operations: an array may die on any thread, inside any method.
+        self._entries: collections.OrderedDict[object, tuple[_core.Region, object]] = (
+            collections.OrderedDict()
+        )
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def region(
+        self, arrays: Sequence[Array], segments: list[Segment], writable: bool
+    ) -> _core.Region:
+        """The region of `segments`, which are those of `arrays`."""
+        key = (writable, tuple(segments), tuple(array.buffer_id for array in arrays))
+        entry = self._entries.pop(key, None)
+        if entry is None:
+            region = _core.Region(segments, writable)
+            cache = weakref.ref(self)
+
+            def forget(_: object) -> None:
+                if (alive := cache()) is not None:
+                    alive._entries.pop(key, None)
+
+            try:
+                entry = region, [weakref.ref(a.anchor, forget) for a in arrays if a.length]
+            except TypeError:  # Nothing would tell when this memory goes.
+                return region
+        self._entries[key] = entry
+        if len(self._entries) > _MAX_REGIONS:
+            self._entries.popitem(last=False)
+        return entry[0]
+
+    def clear(self) -> None:
+        self._entries.clear()

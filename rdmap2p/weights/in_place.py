@@ -1,0 +1,137 @@
+"""The user's own arrays as a source or a destination."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Mapping
+
+from rdmap2p import _core
+from rdmap2p._errors import InputError
+from rdmap2p.weights import hashing
+from rdmap2p.weights.arena import Arena
+from rdmap2p.weights.arrays import Array, Describer
+from rdmap2p.weights.cache import RegionCache
+from rdmap2p.weights.manifest import Manifest, TensorEntry, lay_out
+from rdmap2p.weights.matching import match
+from rdmap2p.weights.payload import Payload, Range, copy_out
+from rdmap2p.weights.sharing import Sharing
+from rdmap2p.weights.views import PackedView
+
+
+class ArraysPayload(Payload):
+    """`targets` names the array under each of the manifest's tensors."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        arrays: Mapping[str, Array],
+        targets: list[str],
+        writable: bool,
+        cache: RegionCache | None,
+    ):
+        self._arrays = arrays
+        self._views: dict[str, PackedView] = {}  # By the name of the manifest's tensor.
+        self._packed = packed = [arrays[name] for name in targets]
+        for index in [index for index, array in enumerate(packed) if array.strides is not None]:
+            view = PackedView(targets[index], packed[index])
+            self._views[manifest.tensors[index].name] = view
+            packed[index] = view.packed
+        segments = [
+            (_core.HOST, array.address, array.length, 0) if array.gpu is None else array.segment
+            for array in packed
+        ]
+        if cache is None:
+            region = _core.Region(segments, writable)
+        else:
+            region = cache.region(packed, segments, writable)
+        super().__init__(manifest, segments, region)
+
+    def tensors(self) -> Mapping[str, object]:
+        return {name: array.value for name, array in self._arrays.items()}
+
+    def gather(self) -> None:
+        """Brings the packed copies of views up to date."""
+        for view in self._views.values():
+            view.gather()
+
+
+def manifest_of(arrays: Mapping[str, Array], sharing: Sharing) -> Manifest:
+    """`arrays` are in layer order."""
+    sent = {n: a for n, a in arrays.items() if n not in sharing.aliases}
+    values = sent.values()
+    lengths = [array.length for array in values]
+    entries = lay_out(sent, [a.dtype for a in values], [a.shape for a in values], lengths)
+    manifest = Manifest(sum(lengths), entries, sharing.aliases, overlaps=sharing.overlaps())
+    manifest.check_limits()
+    return manifest
+
+
+class InPlace:
+    """Fills a module or a mapping of arrays. Raises InputError at once if they cannot be filled."""
+
+    def __init__(self, weights: object, cache: RegionCache | None = None):
+        describer = Describer(destination=True)
+        self._arrays = describer.table(weights)
+        self._sharing = Sharing(self._arrays)
+        self._fence = describer.fence
+        self._cache = cache
+
+    def bind(self, manifest: Manifest) -> Payload:
+        """Also waits for the CUDA stream that was current at construction."""
+        if manifest.files and not manifest.tensors:
+            raise InputError("the model has no safetensors, so it can only be received as files")
+        targets, copies = match(manifest, self._arrays, self._sharing)
+        self._fence.wait()
+        return _Filling(manifest, self._arrays, targets, copies, self._cache)
+
+
+class _Filling(ArraysPayload):
+    def __init__(
+        self,
+        manifest: Manifest,
+        arrays: Mapping[str, Array],
+        targets: list[str],
+        copies: Mapping[str, list[str]],
+        cache: RegionCache | None,
+    ):
+        super().__init__(manifest, arrays, targets, True, None if manifest.files else cache)
+        if manifest.files:
+            # Headers and other files have no place in the arrays, yet peers ask for them.
+            self._rest = Arena(manifest.size - manifest.tensor_bytes)
+            self._segments = [*self._segments, self._rest.segment()]
+            self._region = _core.Region(self._segments, True)
+        self._copies = {
+            name: [
+                arrays[copy] if arrays[copy].strides is None else PackedView(copy, arrays[copy])
+                for copy in names
+            ]
+            for name, names in copies.items()
+        }
+        self._unsettled = {*self._views, *self._copies}
+        self._lock = threading.Lock()
+
+    def reusable(self, digests: bytes) -> list[Range]:
+        self.gather()
+        return hashing.unchanged(self, digests)
+
+    def settle(self, entries: Iterable[TensorEntry]) -> None:
+        if not self._unsettled:
+            return
+        for entry in entries:
+            with self._lock:
+                if entry.name in self._unsettled:
+                    self._spread(entry)
+                    self._unsettled.remove(entry.name)
+
+    def commit(self) -> None:
+        self.settle(self.manifest.tensors)
+
+    def _spread(self, entry: TensorEntry) -> None:
+        if entry.name in self._views:
+            self._views[entry.name].scatter()
+        for copy in self._copies.get(entry.name, ()):
+            if isinstance(copy, PackedView):
+                copy_out(self.region, entry.offset, copy.packed.segment)
+                copy.scatter()
+            else:
+                copy_out(self.region, entry.offset, copy.segment)

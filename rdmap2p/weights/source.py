@@ -1,0 +1,111 @@
+"""Whatever a user gives as a model, as a payload to send."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rdmap2p._errors import InputError
+from rdmap2p.weights import synthetic
+from rdmap2p.weights.allocate import Allocate, LoadingPayload
+from rdmap2p.weights.arrays import Array, Describer
+from rdmap2p.weights.cache import RegionCache
+from rdmap2p.weights.checkpoint import Checkpoint
+from rdmap2p.weights.files import CheckpointPayload
+from rdmap2p.weights.in_place import ArraysPayload, manifest_of
+from rdmap2p.weights.listing import Filter
+from rdmap2p.weights.order import in_layer_order
+from rdmap2p.weights.payload import Payload
+from rdmap2p.weights.sharing import Sharing
+from rdmap2p.weights.snapshot import cast_target, needs_cast, snapshot, snapshot_each
+
+
+def open_source(
+    weights: object, *, copy: bool = False, dtype: Any = None, cache: RegionCache | None = None
+) -> Payload:
+    """The tensors of a module, a mapping, a checkpoint's path or an iterator of (name, tensor).
+
+    They are sent from where they lie, except that `copy`, a cast to `dtype` and an iterator make
+    copies in host memory. Returns once the caller's CUDA stream has finished with them.
+    """
+    target = cast_target(dtype)
+    if isinstance(weights, str | os.PathLike):
+        files = _open_tensors(weights)
+        if target is None:
+            return _loaded(files) if copy else files
+        weights, copy = _loaded(files).tensors(), False
+
+    if isinstance(weights, Iterator | ItemsView | list | tuple):
+        arrays = snapshot_each(weights, target)
+    else:
+        describer = Describer(destination=False)
+        arrays = describer.table(weights)
+        describer.fence.wait()
+        if copy or target:
+            arrays = _copied(arrays, copy, target)
+    arrays = {name: arrays[name] for name in in_layer_order(arrays)}
+    manifest = manifest_of(arrays, Sharing(arrays))
+    names = [entry.name for entry in manifest.tensors]
+    payload = ArraysPayload(manifest, arrays, names, False, cache)
+    payload.gather()
+    return payload
+
+
+def open_model(
+    model: str | os.PathLike[str],
+    *,
+    include: Iterable[str] = (),
+    exclude: Iterable[str] = (),
+    device: str | None = None,
+    shared: bool = False,
+) -> Payload:
+    """All the files of a path or of `synthetic:SIZE`.
+
+    With `device`, the payload also holds them in an `arena` there. Files are sent from the disk
+    while they load; `commit` waits until they have.
+    """
+    wanted = Filter(include, exclude)
+    if isinstance(model, str) and model.startswith(synthetic.PREFIX):
+        if wanted.include or wanted.exclude:
+            raise InputError(f"--include and --exclude do not apply to {model}")
+        size = synthetic.synthetic_size(model)
+        return synthetic.make_synthetic(size, Allocate(device or "cpu", shared))
+    destination = Allocate(device, shared) if device else None
+    files = CheckpointPayload(Checkpoint(_path(model), wanted), tensors_only=False)
+    return LoadingPayload(files, destination) if destination else files
+
+
+def _path(path: str | os.PathLike[str]) -> Path:
+    if not os.fspath(path) or "\0" in os.fspath(path):
+        raise InputError(f"{os.fspath(path)!r} is not a path; name a file or a folder")
+    return Path(os.path.expanduser(path)).absolute()
+
+
+def _open_tensors(path: str | os.PathLike[str]) -> Payload:
+    files = CheckpointPayload(Checkpoint(_path(path), Filter()), tensors_only=True)
+    if not files.manifest.tensors:
+        raise InputError(
+            f"{os.fspath(path)} has no tensors in safetensors files, and other formats are never "
+            "unpickled; load it yourself and pass the tensors"
+        )
+    return files
+
+
+def _loaded(files: Payload) -> Payload:
+    payload = Allocate().bind(files.manifest)
+    payload.load(files.region)
+    files.close()
+    return payload
+
+
+def _copied(arrays: Mapping[str, Array], everything: bool, target: str | None) -> dict[str, Array]:
+    """Ties are copied once, and stay ties."""
+    aliases = Sharing(arrays).aliases
+    copies = {
+        name: snapshot(name, array, target) if everything or needs_cast(array, target) else array
+        for name, array in arrays.items()
+        if name not in aliases
+    }
+    return copies | {alias: copies[name] for alias, name in aliases.items()}
