@@ -1,0 +1,1 @@
+"""The parts of the benchmark. None of this is installed with rdmap2p."""

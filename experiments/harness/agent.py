@@ -1,0 +1,155 @@
+"""The program on each host. It reads calls as JSON lines and answers each with one line.
+
+Times are those of the monotonic clock, which all hosts of a lab share.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+LAYERS = 32
+MODEL = "model"
+
+
+def begin(at: float) -> float:
+    time.sleep(max(0.0, at - time.monotonic()))
+    return time.monotonic()
+
+
+def memory_status(field: str) -> int:
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) * 1024
+
+
+class Agent:
+    """Holds a model and moves it with rdmap2p's public API, or with gloo."""
+
+    weights: dict[str, Any]
+    node: Any
+
+    def allocate(self, size: int, tensors: int) -> None:
+        """Make separate arrays, `size` bytes in all, in LAYERS equal layers. Touch every page."""
+        self.weights = {}
+        for i in range(tensors):
+            length = size * (i + 1) // tensors - size * i // tensors
+            name = f"model.layers.{i * LAYERS // tensors}.weight_{i}"
+            self.weights[name] = np.empty(length, np.uint8)
+        self.clear()
+
+    def clear(self) -> None:
+        for array in self.weights.values():
+            array.fill(0)
+
+    def randomize(self, seed: int, count: int | None = None) -> None:
+        """Give new bytes to `count` tensors spread over the model, or to all."""
+        arrays = list(self.weights.values())
+        count = count or len(arrays)
+        bits = np.random.SFC64(seed)
+        for i in range(count):
+            array = arrays[i * len(arrays) // count]
+            for start in range(0, len(array), 1 << 20):
+                piece = array[start : start + (1 << 20)]
+                piece[:] = bits.random_raw(len(piece) // 8 + 1).view(np.uint8)[: len(piece)]
+
+    def digest(self) -> str:
+        state = xxhash.xxh3_128()
+        for array in self.weights.values():
+            state.update(array)
+        return state.hexdigest()
+
+    def reset_peak_memory(self) -> int:
+        Path("/proc/self/clear_refs").write_text("5")
+        return memory_status("VmRSS")
+
+    def peak_memory(self) -> int:
+        return memory_status("VmHWM")
+
+    def cpu_seconds(self) -> float:
+        return time.process_time()
+
+    def join(self, nodes: list[str], id: int, options: dict[str, Any]) -> None:
+        import rdmap2p
+
+        self.node = rdmap2p.join(nodes, id=id, **options)
+        self.node.wait_for_members(len(nodes))
+
+    def broadcast(self, at: float) -> dict[str, Any]:
+        start = begin(at)
+        report = self.node.broadcast(self.weights, source=0)
+        end = time.monotonic()
+        seconds = next(node.seconds for node in report.nodes if node.id == self.node.id)
+        return {
+            "start": start,
+            "whole": start + (seconds or 0.0),
+            "end": end,
+            "failed": [node.id for node in report.nodes if not node.ok],
+            "algorithm": report.algorithm,
+            "block_size": report.block_size,
+        }
+
+    def publish(self, version: int, at: float = 0.0) -> dict[str, Any]:
+        start = begin(at)
+        self.node.publish(MODEL, self.weights, version=version)
+        return {"start": start, "end": time.monotonic()}
+
+    def unpublish(self) -> None:
+        self.node.unpublish(MODEL)
+
+    def fetch(self, version: int, at: float, layers: int = 0) -> dict[str, Any]:
+        """Fetch in place, and note when each of the first `layers` layers became usable."""
+
+        def usable(layer: int) -> float:
+            pull.wait_for(f"model.layers.{layer}")
+            return time.monotonic()
+
+        start = begin(at)
+        pull = self.node.fetch(MODEL, into=self.weights, version=version)
+        with ThreadPoolExecutor(max(1, layers)) as waiters:
+            times = list(waiters.map(usable, range(layers)))
+        pull.wait()
+        return {"start": start, "end": time.monotonic(), "layers": times}
+
+    def join_gloo(self, store: str, rank: int, size: int, interface: str) -> None:
+        import torch.distributed
+
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+        torch.distributed.init_process_group(
+            "gloo", init_method=f"file://{store}", rank=rank, world_size=size
+        )
+
+    def broadcast_gloo(self, at: float) -> dict[str, Any]:
+        import torch.distributed
+
+        (array,) = self.weights.values()
+        tensor = torch.from_numpy(array)
+        start = begin(at)
+        torch.distributed.broadcast(tensor, src=0)
+        return {"start": start, "end": time.monotonic()}
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # what libraries print is no answer
+    agent = Agent()
+    for line in sys.stdin:
+        method, arguments = json.loads(line)
+        try:
+            answer = {"value": getattr(agent, method)(**arguments)}
+        except Exception as error:
+            traceback.print_exc()
+            answer = {"error": f"{type(error).__name__}: {error}"}
+        print(json.dumps(answer), file=answers)
+
+
+if __name__ == "__main__":
+    main()
