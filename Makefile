@@ -44,7 +44,7 @@ sanitize: $(VENV)/.tools ## run the core's tests under ASan with UBSan, then und
 	tests/core/run.sh thread
 
 benchmark: dependencies build ## measure rdmap2p beside iperf3, gloo and Open MPI
-	"$(bin)/python" -m experiments.benchmark $(BENCHMARK_ARGS)
+	"$(bin)/python" experiments/benchmark.py $(BENCHMARK_ARGS)
 
 build: $(VENV)/.built ## compile the core and install the package in .venv, editable
 
