@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from rdmap2p._errors import InputError
-from rdmap2p.weights.listing import Filter, list_files, regular_file
+from rdmap2p.weights.listing import VARIANT, Filter, list_files, regular_file
 from rdmap2p.weights.manifest import FileEntry, Manifest, TensorEntry
 from rdmap2p.weights.names import check_file_names
 from rdmap2p.weights.order import in_layer_order
@@ -40,6 +40,7 @@ class Checkpoint:
         self._wanted = wanted
         self.root = path if path.is_dir() else path.parent
         self.files: dict[str, os.stat_result] = {}
+        self.ambiguity: str | None = None  # Why some safetensors files count only as bytes.
         self._headers: dict[str, Header] = {}
         self._shards: dict[str, list[str]] = {}  # Of each index.
         try:
@@ -146,16 +147,17 @@ class Checkpoint:
                 usual = single + ".index.json"
                 yield from self._shards[usual if usual in indexes else min(indexes, key=len)]
             else:
-                yield from self._without_duplicates(by_folder[folder])
+                yield from self._unindexed(by_folder[folder])
 
-    def _without_duplicates(self, files: list[str]) -> Iterator[str]:
-        seen: set[str] = set()
-        # "unet.safetensors" comes before its variant, "unet.fp16.safetensors".
-        for file in sorted(files, key=lambda name: name.count(".")):
-            names = {entry.name for entry in self._headers[file].tensors}
-            if names.isdisjoint(seen):
-                seen |= names
-                yield file
+    def _unindexed(self, files: list[str]) -> list[str]:
+        files = [file for file in files if not VARIANT.search(file)] or files
+        holders: dict[str, str] = {}
+        for file in files:
+            for entry in self._headers[file].tensors:
+                if (other := holders.setdefault(entry.name, file)) != file:
+                    self.ambiguity = f"{other} and {file} both hold {entry.name!r}"
+                    return []
+        return files
 
 
 def lay_out_files(

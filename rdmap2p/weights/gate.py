@@ -2,83 +2,86 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from rdmap2p._errors import InputError
 from rdmap2p.weights import modules
+
+_TABLES = ("_parameters", "_buffers")
 
 
 class Arriving(Protocol):
     def wait_for(self, prefix: str, /) -> object: ...
 
 
-def gate_forward(module: Any, pull: Arriving) -> None:
-    """Makes each part of a torch module wait for its weights before it runs.
+def gate_forward(module: Any, pull: Arriving | None) -> None:
+    """Makes each part of a torch module wait for its weights, which `pull` is fetching into it.
 
-    `pull` is a fetch into `module`. Each gate removes itself once it has opened, so later passes
-    run at full speed. If the pull fails, the forward pass raises its error.
+    A part waits when it is called, and when one of its tensors is read as an attribute, because
+    many modules use a child's weights without calling it. Each gate goes once it has opened.
+    If the pull fails, the forward pass raises its error until the gates are replaced by those of
+    another pull, or removed with `None`.
     """
     if not hasattr(module, "register_forward_pre_hook"):
         raise InputError(f"gate_forward needs a torch module, not {type(module).__name__}")
     root = modules.unwrapped(module)
-    # Tied parameters go by each of their names, and the source may know only one.
+    for part in root.modules():
+        if isinstance(part._parameters, _GatedTable):
+            part._parameters.gate.remove()
+    if pull is None:
+        return
+    # A tied tensor has several names, and the source may know only one.
     names: dict[int, list[str]] = {}
     for name, tensor in modules.state_of(root, destination=False).items():
         names.setdefault(id(tensor), []).append(name)
-
-    def wait_for(tensors: list[Any]) -> None:
-        for tensor in tensors:
-            _wait_for_any(pull, names[id(tensor)])
-
     for part in root.modules():
-        needed = [tensor for tensor in _used_by(part) if id(tensor) in names]
-        if needed:
-            _gate(part, lambda needed=needed: wait_for(needed))  # type: ignore[misc]
+        own = [id(tensor) for table in _TABLES for tensor in getattr(part, table).values()]
+        if needed := [names[tensor] for tensor in own if tensor in names]:
+            _Gate(part, pull, needed)
 
 
-def _used_by(part: Any) -> list[Any]:
-    """The tensors that `part`'s own forward may touch.
+class _Gate:
+    """Installs itself on `part`, which keeps it alive."""
 
-    Many modules read a child's weights without calling it, as MultiheadAttention does, so a module
-    answers for all under it, down to the next stack of layers, whose layers answer for themselves.
-    """
-    import torch
+    def __init__(self, part: Any, pull: Arriving, needed: list[list[str]]):
+        self._part, self._pull, self._needed = part, pull, needed
+        self._lock = threading.Lock()
+        self._plain = {table: getattr(part, table) for table in _TABLES}
+        self._hook = part.register_forward_pre_hook(self.open, prepend=True)
+        for table, plain in self._plain.items():
+            part.__dict__[table] = _GatedTable(plain, self)
 
-    tensors = [*part.parameters(recurse=False), *part.buffers(recurse=False)]
-    if not _has_stack(part):
-        return [*part.parameters(), *part.buffers()]
-    for child in part.children():
-        if type(child).forward is torch.nn.Module.forward and not _has_stack(child):
-            tensors += [*child.parameters(), *child.buffers()]  # It cannot be called.
-    return tensors
+    def open(self, *_: object) -> None:
+        for names in self._needed:
+            self._wait_for_any(names)
+        self.remove()
 
+    def remove(self) -> None:
+        with self._lock:
+            self._hook.remove()
+            while self._plain:
+                table, plain = self._plain.popitem()
+                plain.clear()
+                plain.update(self._part.__dict__[table].items())
+                self._part.__dict__[table] = plain
 
-def _has_stack(part: Any) -> bool:
-    import torch
-
-    return any(
-        isinstance(inner, torch.nn.ModuleList | torch.nn.Sequential) for inner in part.modules()
-    )
-
-
-def _wait_for_any(pull: Arriving, names: list[str]) -> None:
-    for name in names:
-        try:
-            pull.wait_for(name)
-            return
-        except InputError:
-            continue
-    pull.wait_for("")  # A view into another tensor, under a name that the source lacks.
+    def _wait_for_any(self, names: list[str]) -> None:
+        for name in names:
+            with contextlib.suppress(InputError):
+                self._pull.wait_for(name)
+                return
+        self._pull.wait_for("")  # A view into another tensor, under a name that the source lacks.
 
 
-def _gate(part: Any, wait: Callable[[], None]) -> None:
-    lock = threading.Lock()
+class _GatedTable(dict[str, Any]):
+    """Listing the tensors, as `parameters()` and `state_dict()` do, does not wait."""
 
-    def hook(*_: object) -> None:
-        with lock:
-            wait()
-            handle.remove()
+    def __init__(self, tensors: dict[str, Any], gate: _Gate):
+        super().__init__(tensors)
+        self.gate = gate
 
-    handle = part.register_forward_pre_hook(hook, prepend=True)
+    def __getitem__(self, name: str) -> Any:
+        self.gate.open()
+        return super().__getitem__(name)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 
 from rdmap2p._errors import InputError
-from rdmap2p.weights.listing import Filter
+from rdmap2p.weights.listing import VARIANT, Filter
 
 _log = logging.getLogger("rdmap2p")
 
@@ -21,7 +21,6 @@ _OTHER_RUNTIME = re.compile(
     r"^(onnx|openvino|coreml|original|metal)/"
     r"|\.(onnx(_data.*|\.data)?|h5|msgpack|ot|tflite|gguf|mlmodel)(\.index\.json)?$"
 )
-_VARIANT = re.compile(r"\.(fp16|bf16|fp32|non_ema)(?=[.-])")
 
 
 def resolve_model(model: str, include: Iterable[str] = (), exclude: Iterable[str] = ()) -> str:
@@ -44,21 +43,22 @@ def choose_files(files: Iterable[str], wanted: Filter) -> list[str]:
     safe = {posixpath.dirname(name) for name in native if name.endswith(".safetensors")}
     if not safe and not any(map(_TORCH_PICKLE.search, native)):
         return names
-    present = set(native)
-    usual = not present.isdisjoint(("model.safetensors", "model.safetensors.index.json"))
+    usual = "model.safetensors" in native or "model.safetensors.index.json" in native
+    with_plain = {
+        posixpath.dirname(name)
+        for name in native
+        if name.endswith(".safetensors") and not VARIANT.search(name)
+    }
 
     def is_duplicate(name: str) -> bool:
-        plain = _VARIANT.sub("", name)
+        folder = posixpath.dirname(name)
         return bool(
-            (posixpath.dirname(name) in safe and _TORCH_PICKLE.search(name))
+            (folder in safe and _TORCH_PICKLE.search(name))
+            or (folder in with_plain and VARIANT.search(name))
             or (usual and name.startswith("consolidated"))
-            or (plain != name and plain in present)
         )
 
-    kept = [name for name in native if not is_duplicate(name)]
-    # An index would be refused without its shards, so a variant's goes only with all of them.
-    dropped = {match[0] for name in present.difference(kept) if (match := _VARIANT.search(name))}
-    return [name for name in kept if not any(variant in name for variant in dropped)]
+    return [name for name in native if not is_duplicate(name)]
 
 
 def _download(repository: str, revision: str | None, wanted: Filter) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,6 +12,9 @@ from pathlib import Path
 from rdmap2p._errors import InputError
 from rdmap2p.weights.manifest import MAX_FILES
 from rdmap2p.weights.names import PARTIAL_MARK
+
+# Marks the same weights in another precision, as in "model.fp16.safetensors".
+VARIANT = re.compile(r"\.(fp16|bf16|fp32|non_ema)(?=[.-])")
 
 # What git and `hf download --local-dir` keep for themselves.
 _BOOKKEEPING = ("/.git", "/.cache/huggingface")

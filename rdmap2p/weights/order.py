@@ -13,37 +13,42 @@ from collections.abc import Iterable
 _DIGITS = "0123456789"
 _NUMBER = re.compile(r"[0-9]+")
 
-# Among the parts of one module. The first pattern that matches gives the rank; others get "3".
-_EMBEDDING = "0"
+# A sort key is text. These start a dotted part, start a number, and follow all embeddings.
+_PART, _LAYER, _LATER = "\0", "\1", "\2"
+
+# Ranks among the parts of one module. The first pattern that matches gives it.
+_EMBEDDING, _ORDINARY = "0", "3"
 _RANKS = (
     ("6", re.compile(r"(^|_)head$|^(embed_out|output|classifier|cls|fc|score|pooler|proj_out)$")),
-    (_EMBEDDING, re.compile(r"embed|^(emb|tok_emb|pos_emb|wte|wpe|shared|stem|cls_token)$")),
+    (_EMBEDDING, re.compile(r"embed|(^|_)embd?$|^(wte|wpe|shared|stem|cls_token)$")),
     ("1", re.compile(r"^(vision|visual|audio)|^(input|pre)_")),
     ("2", re.compile(r"encoder$|projector$")),
     ("5", re.compile(r"^final|^(norm|norm_f|ln_f|ln_post|layer_?norm|output_norm)$")),
 )
 
 
-def _padded(digits: str) -> str:
+def _numbered(digits: str) -> str:
     """Sorts as its number does."""
-    return chr(0x30 + min(len(digits), 64)) + digits
+    return _LAYER + chr(0x30 + min(len(digits), 64)) + digits
 
 
 @functools.lru_cache(maxsize=4096)
-def _stem_key(stem: str) -> str:
-    lowered = stem.lower()
-    rank = next((rank for rank, pattern in _RANKS if pattern.search(lowered)), "3")
-    return rank + _NUMBER.sub(lambda number: _padded(number[0]), stem)
+def _word_key(word: str) -> str:
+    lowered = word.lower()
+    return _PART + next((rank for rank, rule in _RANKS if rule.search(lowered)), _ORDINARY) + word
 
 
 class _PartKeys(dict[str, str]):
+    """A part with a number is a layer, whatever it is called: `fc1` is not the head."""
+
     def __missing__(self, part: str) -> str:
         stem = part.rstrip(_DIGITS)
-        if len(stem) == len(part):
-            key = "\0" + _stem_key(stem)
+        if not stem.isalpha() and _NUMBER.search(stem):
+            key = _PART + _ORDINARY + _NUMBER.sub(lambda number: _numbered(number[0]), part)
+        elif stem != part:
+            key = _PART + _ORDINARY + stem + _numbered(part[len(stem) :])
         else:
-            # Marked with \1, and never ranked: `fc1` and `norm2` are layers, not the head.
-            key = f"\0003{_stem_key(stem)[1:]}\1{_padded(part[len(stem) :])}"
+            key = _word_key(part)
         self[part] = key
         return key
 
@@ -51,8 +56,8 @@ class _PartKeys(dict[str, str]):
 def _sort_key(name: str, parts: _PartKeys) -> str:
     key = "".join(map(parts.__getitem__, name.split(".")))
     # An embedding leads the whole model, wherever it is nested, unless a layer contains it.
-    embedding = key.find("\0" + _EMBEDDING)
-    return key if embedding >= 0 and "\1" not in key[:embedding] else "\2" + key
+    embedding = key.find(_PART + _EMBEDDING)
+    return key if embedding >= 0 and _LAYER not in key[:embedding] else _LATER + key
 
 
 @functools.lru_cache(maxsize=2)  # A trainer sends the same names again and again.

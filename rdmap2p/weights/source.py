@@ -84,7 +84,10 @@ def _path(path: str | os.PathLike[str]) -> Path:
 
 
 def _open_tensors(path: str | os.PathLike[str]) -> Payload:
-    files = CheckpointPayload(Checkpoint(_path(path), Filter()), tensors_only=True)
+    checkpoint = Checkpoint(_path(path), Filter())
+    files = CheckpointPayload(checkpoint, tensors_only=True)
+    if checkpoint.ambiguity:
+        raise InputError(f"in {os.fspath(path)}, {checkpoint.ambiguity}; name the file to send")
     if not files.manifest.tensors:
         raise InputError(
             f"{os.fspath(path)} has no tensors in safetensors files, and other formats are never "

@@ -46,7 +46,6 @@ def make_synthetic(size: int, destination: Allocate) -> ArenaPayload:
 def describe_synthetic(size: int) -> tuple[Manifest, dict[str, bytes]]:
     """Its manifest, and the bytes of each file that are not tensors."""
     hidden = 1 << max(round(math.log2(size / 768) / 2), 3)
-    hidden = min(hidden, 16384)
     # Each layer takes 26 * hidden**2 bytes, and together they leave a tenth for the embedding.
     layers = max(int(size * 0.9 / (26 * hidden * hidden + 4 * hidden + 1200)), 1)
     if size < _MIN_LLAMA:
