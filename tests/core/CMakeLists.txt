@@ -7,3 +7,11 @@ foreach(source ${test_sources})
   target_link_libraries(${name} PRIVATE rdmap2p_core GTest::gtest_main)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+
+# The core's dlopen finds the stand-in for the CUDA driver already loaded under the real name.
+file(GLOB fake_cuda_sources CONFIGURE_DEPENDS ../standin/cuda/*.cc)
+add_library(fake_cuda SHARED ${fake_cuda_sources})
+target_include_directories(fake_cuda PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
+set_target_properties(fake_cuda PROPERTIES
+  OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET default UNITY_BUILD ON)
+target_link_libraries(gpu_test PRIVATE fake_cuda)

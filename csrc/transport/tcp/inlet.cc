@@ -7,6 +7,7 @@
 
 #include "transport/tcp/connection.h"
 #include "transport/tcp/frames.h"
+#include "transport/tcp/staged.h"
 #include "transport/tcp/tcp.h"
 
 namespace rdmap2p::tcp {
@@ -15,7 +16,6 @@ namespace {
 // Wants share the uplink's queue with the payload that this node relays, so the window has to
 // cover that queue's delay as well as the wire's.
 constexpr uint32_t kWindowBytes = 16 << 20;
-constexpr uint32_t kStagingSize = 1 << 20;
 
 class TcpInlet final : public Inlet {
  public:
@@ -66,12 +66,23 @@ class TcpInlet final : public Inlet {
   }
 
   void release() {
+    staged_.abandon();
     const std::lock_guard lock(mutex_);
     released_ = true;
     targets_.fill({});
   }
 
   void run() {
+    try {
+      receive_frames();
+    } catch (const StorageError& error) {
+      staged_.abandon();
+      events_->on_storage_error(id_, last_slot_, error.what());
+      throw;
+    }
+  }
+
+  void receive_frames() {
     for (;;) {
       Downstream frame;
       receive(&frame, sizeof frame);
@@ -107,15 +118,15 @@ class TcpInlet final : public Inlet {
     Arrival arrival;
     arrival.slot = frame.slot;
     arrival.backlog = (frame.flags & Downstream::kBacklog) != 0;
-    try {
-      receive_payload(claim(frame.slot), arrival);
-    } catch (const StorageError& error) {
-      events_->on_storage_error(id_, frame.slot, error.what());
-      throw;
-    }
+    last_slot_ = frame.slot;
+    receive_payload(claim(frame.slot), arrival);
     receive(&arrival.sent_checksum, sizeof arrival.sent_checksum);
     settle(frame);
-    events_->on_block(id_, arrival);
+    if (arrival.path == Path::kStaged) {
+      staged_.report(arrival);
+    } else {
+      events_->on_block(id_, arrival);
+    }
   }
 
   void receive_payload(const Target& target, Arrival& arrival) {
@@ -126,13 +137,8 @@ class TcpInlet final : public Inlet {
       return;
     }
     arrival.path = Path::kStaged;
-    for (uint32_t done = 0; done < target.length;) {
-      const uint32_t part = std::min(target.length - done, kStagingSize);
-      staging_.resize(std::max<size_t>(staging_.size(), part));
-      receive(staging_.data(), part, checksum);
-      target.region->write(target.offset + done, part, staging_.data());
-      done += part;
-    }
+    staged_.receive(target.region, target.offset, target.length,
+                    [&](uint8_t* data, size_t length) { receive(data, length, checksum); });
   }
 
   void receive(void* into, size_t length, uint32_t* checksum = nullptr) {
@@ -168,6 +174,7 @@ class TcpInlet final : public Inlet {
   }
 
   void sleep() {
+    staged_.settle();
     const int events = flush() ? POLLIN | POLLOUT : POLLIN;
     auto deadline = Clock::time_point::max();
     {
@@ -195,7 +202,8 @@ class TcpInlet final : public Inlet {
   // The thread's own.
   Spans spans_;
   std::string sending_;
-  std::vector<char> staging_;
+  StagedReceiver staged_{[this](const Arrival& arrival) { events_->on_block(id_, arrival); }};
+  uint16_t last_slot_ = 0;
   bool heard_ = false;
 };
 

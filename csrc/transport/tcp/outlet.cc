@@ -13,6 +13,7 @@
 
 #include "transport/tcp/connection.h"
 #include "transport/tcp/frames.h"
+#include "transport/tcp/staged.h"
 #include "transport/tcp/tcp.h"
 
 namespace rdmap2p::tcp {
@@ -20,7 +21,6 @@ namespace {
 
 // Bytes that wait in the kernel can be neither reordered nor cancelled, so few are let in.
 constexpr int kUnsentLimit = 128 << 10;
-constexpr uint32_t kStagingSize = 1 << 20;
 // Under this many bytes a piece, pinning pages costs more than copying them.
 constexpr size_t kWorthLending = 32 << 10;
 constexpr int kPipeSize = 256 << 10;
@@ -161,17 +161,12 @@ class TcpOutlet final : public Outlet {
   }
 
   void send_staged(const Send& send, uint32_t* checksum) {
-    for (uint32_t done = 0; done < send.length;) {
-      const uint32_t part = std::min(send.length - done, kStagingSize);
-      staging_.resize(std::max<size_t>(staging_.size(), part));
-      try {
-        send.region->read(send.offset + done, part, staging_.data());
-      } catch (const StorageError& error) {
-        events_->on_storage_error(id_, send.slot, error.what());
-        throw;
-      }
-      write(staging_.data(), part, MSG_MORE, checksum);
-      done += part;
+    try {
+      staged_.send(*send.region, send.offset, send.length,
+                   [&](uint8_t* data, size_t length) { write(data, length, MSG_MORE, checksum); });
+    } catch (const StorageError& error) {
+      events_->on_storage_error(id_, send.slot, error.what());
+      throw;
     }
   }
 
@@ -245,7 +240,7 @@ class TcpOutlet final : public Outlet {
   uint32_t unanswered_ = 0;
   Spans payload_;
   Spans scratch_;
-  std::vector<char> staging_;
+  StagedSender staged_;
   Fd pipe_in_;
   Fd pipe_out_;
   bool can_lend_ = false;
