@@ -10,7 +10,6 @@ import bisect
 import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import xxhash
@@ -23,6 +22,7 @@ from rdmap2p.weights.payload import Payload, Range, host_view
 PIECE = 1 << 20
 DIGEST_BYTES = 16
 
+_SMALL = 16 << 10  # Copied faster than a view of it is made.
 _PIECES_A_TASK = 64
 _BYTES_A_THREAD = 32 << 20
 _MAX_THREADS = 8
@@ -37,13 +37,15 @@ def pieces(manifest: Manifest) -> list[Range]:
     else:
         parts = [(entry.offset, entry.length) for entry in manifest.tensors]
     return [
-        (start, min(start + PIECE, offset + length))
+        (start, start + PIECE if start + PIECE < offset + length else offset + length)
         for offset, length in parts
         for start in range(offset, offset + length, PIECE)
     ]
 
 
 def digest(data: bytes | memoryview) -> bytes:
+    if len(data) < _SMALL:
+        return xxhash.xxh3_128_digest(data)
     # Unlike the one-shot function, update() releases the GIL in every version of xxhash.
     state = xxhash.xxh3_128()
     state.update(data)
@@ -91,10 +93,11 @@ def reader(payload: Payload) -> Callable[[Range], bytes | memoryview]:
 
     def read(piece: Range) -> bytes | memoryview:
         start, stop = piece
-        index = bisect.bisect_right(ends, start)
-        kind, address, length, _ = segments[index]
-        if kind == _core.HOST and stop <= ends[index]:
-            return host_view(address + start - (ends[index] - length), stop - start)
+        if stop - start >= _SMALL:
+            index = bisect.bisect_right(ends, start)
+            kind, address, length, _ = segments[index]
+            if kind == _core.HOST and stop <= ends[index]:
+                return host_view(address + start - (ends[index] - length), stop - start)
         return region.read(start, stop - start)
 
     return read
@@ -107,6 +110,8 @@ def for_each(ranges: Sequence[Range], work: Callable[[Range], _T]) -> Iterable[_
     threads = min(bulk // _BYTES_A_THREAD, len(os.sched_getaffinity(0)), _MAX_THREADS)
     if threads < 2:
         return list(map(work, ranges))
+    from concurrent.futures import ThreadPoolExecutor
+
     tasks = [ranges[at : at + _PIECES_A_TASK] for at in range(0, len(ranges), _PIECES_A_TASK)]
     with ThreadPoolExecutor(threads, thread_name_prefix="rdmap2p-hash") as pool:
         done = list(pool.map(lambda task: list(map(work, task)), tasks))

@@ -13,13 +13,13 @@ from collections.abc import Iterable
 _DIGITS = "0123456789"
 _NUMBER = re.compile(r"[0-9]+")
 
-# A sort key is text. These start a dotted part, start a number, and follow all embeddings.
-_PART, _LAYER, _LATER = "\0", "\1", "\2"
+# A sort key is text. These start a dotted part and a number.
+_PART, _LAYER = "\0", "\1"
 
 # Ranks among the parts of one module. The first pattern that matches gives it.
-_EMBEDDING, _ORDINARY = "0", "3"
+_EMBEDDING, _ORDINARY, _HEAD = "0", "3", "6"
 _RANKS = (
-    ("6", re.compile(r"(^|_)head$|^(embed_out|output|classifier|cls|fc|score|pooler|proj_out)$")),
+    (_HEAD, re.compile(r"(^|_)head$|^(embed_out|output|classifier|cls|fc|score|pooler|proj_out)$")),
     (_EMBEDDING, re.compile(r"embed|(^|_)embd?$|^(wte|wpe|shared|stem|cls_token)$")),
     ("1", re.compile(r"^(vision|visual|audio)|^(input|pre)_")),
     ("2", re.compile(r"encoder$|projector$")),
@@ -29,7 +29,7 @@ _RANKS = (
 
 def _numbered(digits: str) -> str:
     """Sorts as its number does."""
-    return _LAYER + chr(0x30 + min(len(digits), 64)) + digits
+    return f"{_LAYER}{chr(0x30 + len(digits) % 1024)}{digits}"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -43,29 +43,33 @@ class _PartKeys(dict[str, str]):
 
     def __missing__(self, part: str) -> str:
         stem = part.rstrip(_DIGITS)
-        if not stem.isalpha() and _NUMBER.search(stem):
+        if stem and not stem.isalpha() and _NUMBER.search(stem):
             key = _PART + _ORDINARY + _NUMBER.sub(lambda number: _numbered(number[0]), part)
         elif stem != part:
-            key = _PART + _ORDINARY + stem + _numbered(part[len(stem) :])
+            key = f"{_PART}{_ORDINARY}{stem}{_numbered(part[len(stem) :])}"
         else:
             key = _word_key(part)
         self[part] = key
         return key
 
 
-def _sort_key(name: str, parts: _PartKeys) -> str:
-    key = "".join(map(parts.__getitem__, name.split(".")))
-    # An embedding leads the whole model, wherever it is nested, unless a layer contains it.
-    embedding = key.find(_PART + _EMBEDDING)
-    return key if embedding >= 0 and _LAYER not in key[:embedding] else _LATER + key
-
-
 @functools.lru_cache(maxsize=2)  # A trainer sends the same names again and again.
 def _sorted(names: tuple[str, ...]) -> tuple[str, ...]:
-    parts = _PartKeys()
-    return tuple(sorted(names, key=lambda name: _sort_key(name, parts)))
+    part_key = _PartKeys().__getitem__
+    keys = ["".join(map(part_key, name.split("."))) for name in names]
+    # An embedding leads the whole model, wherever it is nested, unless a layer contains it.
+    embedding = _PART + _EMBEDDING
+    for index in [index for index, key in enumerate(keys) if embedding in key]:
+        if _LAYER not in keys[index].partition(embedding)[0]:
+            keys[index] = _PART + keys[index]
+    return tuple(map(names.__getitem__, sorted(range(len(names)), key=keys.__getitem__)))
 
 
 def in_layer_order(names: Iterable[str]) -> tuple[str, ...]:
     """Embeddings, then the layers by number, then the final norm and the head."""
     return _sorted(tuple(names))
+
+
+def is_embedding_or_head(name: str) -> bool:
+    key = "".join(map(_PartKeys().__getitem__, name.split(".")))
+    return _LAYER not in key and (_PART + _EMBEDDING in key or _PART + _HEAD in key)

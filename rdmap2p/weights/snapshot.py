@@ -13,6 +13,7 @@ from rdmap2p.weights import dtypes
 from rdmap2p.weights.arrays import Array, Describer
 from rdmap2p.weights.dlpack import Tensor
 from rdmap2p.weights.hashing import digest
+from rdmap2p.weights.order import is_embedding_or_head
 from rdmap2p.weights.payload import copy_out, host_view
 from rdmap2p.weights.sharing import steps
 from rdmap2p.weights.views import PackedView
@@ -66,20 +67,26 @@ def snapshot(name: str, array: Array, target: str | None) -> Array:
 def snapshot_each(pairs: Iterable[Any], target: str | None) -> dict[str, Array]:
     """Copies each tensor before it asks for the next, so the iterator may free or reuse it."""
     copies: dict[str, Array] = {}
-    # A tie is the same memory, still alive and still with the same bytes.
-    earlier: dict[object, tuple[weakref.ref[Any], Array]] = {}
+    by_memory: dict[object, tuple[weakref.ref[Any], Array]] = {}
+    ends: list[Array] = []
     for name, value in _checked(pairs, copies):
         describer = Describer(destination=False)
         array = describer.describe(name, value)
         describer.fence.wait()
-        copies[name] = copy = snapshot(name, array, target)
+        copy = snapshot(name, array, target)
+
+        # A tie is the same memory, still alive and still with the same bytes.
         key = (array.address, array.dtype, array.shape, steps(array))
-        owner, first = earlier.get(key, (None, copy))
-        if owner is not None and owner() is array.anchor and _equal(first, copy):
-            copies[name] = first
-        elif type(array.anchor).__weakrefoffset__:
-            earlier[key] = weakref.ref(array.anchor), copy
-        del array, value, copy  # The iterator may need their memory for the next one.
+        anchor, first = by_memory.get(key, (None, copy))
+        if anchor is not None and anchor() is array.anchor and _equal(first, copy):
+            copy = first
+        elif is_embedding_or_head(name):
+            # Gathering shards gives a tied head memory of its own, so only its bytes can tell.
+            ends.append(copy := next((end for end in ends if _equal(end, copy)), copy))
+        if type(array.anchor).__weakrefoffset__:
+            by_memory[key] = weakref.ref(array.anchor), copy
+        copies[name] = copy
+        del array, value  # The iterator may need their memory for the next one.
     return copies
 
 
@@ -96,6 +103,8 @@ def _checked(pairs: Iterable[Any], seen: Mapping[str, Array]) -> Iterator[tuple[
 
 
 def _equal(first: Array, second: Array) -> bool:
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
     one, other = (digest(host_view(array.address, array.length)) for array in (first, second))
     return one == other
 

@@ -17,7 +17,6 @@ from rdmap2p import _core, weights
 from rdmap2p.weights.manifest import FileEntry
 from tests.weights.helpers import (
     bind,
-    copy_range,
     deliver,
     fill,
     random_tensors,

@@ -270,6 +270,14 @@ def test_an_iterator_may_reuse_and_free_its_tensors():
     assert list(sums.items()) == [("a", 6), ("b", 6), ("layers.2", 8), ("layers.10", 40)]
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_head_that_was_gathered_apart_from_its_embedding_is_tied_again(tied):
+    gathered = ((name, tensor.clone()) for name, tensor in Tiny(1, tied).state_dict().items())
+    manifest = send(gathered, into := Tiny(2, tied))
+    assert manifest.aliases == ({"lm_head.weight": "embed.weight"} if tied else {})
+    assert_same_state(into, Tiny(1, tied))
+
+
 @pytest.mark.parametrize(
     ("pairs", "message"),
     [(nn.Linear(2, 2).parameters(), "must yield"), ([("w", b"1"), ("w", b"2")], "twice")],
