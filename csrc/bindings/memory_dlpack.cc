@@ -109,12 +109,12 @@ struct Exported {
 };
 
 template <typename Managed>
-py::object export_capsule(py::object owner, uint64_t address, Device device, ElementType type,
-                          Extents shape, Extents strides) {
+py::object export_capsule(const py::object& owner, uint64_t address, Device device,
+                          ElementType type, const Extents& shape, const Extents& strides) {
   auto exported = std::make_unique<Exported<Managed>>();
-  exported->owner = std::move(owner);
-  exported->shape = std::move(shape);
-  exported->strides = std::move(strides);
+  exported->owner = owner;
+  exported->shape = shape;
+  exported->strides = strides;
   Managed& managed = exported->managed;
   managed.context = exported.get();
   managed.deleter = &Exported<Managed>::release;

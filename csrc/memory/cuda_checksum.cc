@@ -33,7 +33,7 @@ struct Job {
 struct Constants {
   Constants() {
     for (uint32_t i = 0; i < kLanes; ++i) factors[i] = crc::zeros(uint64_t{kLanes - i} * kWord);
-    std::minstd_rand random;  // NOLINT(cert-msc32-c,cert-msc51-cpp): a repeatable sample
+    std::minstd_rand random;
     for (uint8_t& byte : sample) byte = random();
   }
   crc::Multiplier past_row{crc::zeros(uint64_t{kLanes} * kWord)};

@@ -24,9 +24,7 @@ class StorageError : public std::runtime_error {
 class File;
 
 /// The pointer behind a kHost address.
-inline void* host_pointer(uint64_t address) {
-  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
+inline void* host_pointer(uint64_t address) { return reinterpret_cast<void*>(address); }
 
 /// A contiguous stretch of one kind of memory.
 struct Segment {

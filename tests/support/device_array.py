@@ -90,6 +90,10 @@ class DeviceArray:
         with context(self.gpu):
             cuda("cuMemsetD8Async", self.address, byte, self.nbytes, current_stream(self.gpu))
 
+    def finish_queued_work(self):
+        with context(self.gpu):
+            cuda("cuStreamSynchronize", current_stream(self.gpu))
+
     def __dlpack_device__(self):
         return (13 if self.kind == "managed" else 2, self.gpu)
 
