@@ -60,6 +60,7 @@ class _Delivery(Payload):
         self._packed: list[FileEntry] = []
         self._resumed = False
         self._whole = False  # The folder has the model.
+        self._reused = False  # It had it from the start.
         self._closed = False
         self._earlier = existing_files(folder, manifest)
         if not self._has_same_sizes():
@@ -90,7 +91,7 @@ class _Delivery(Payload):
         if self._partial is None and earlier.hold_everything():
             with _writing(self._folder, InputError):
                 self._open_folder(self._earlier, writable=True)
-            self._whole = True
+            self._whole = self._reused = True
             return [(0, self.manifest.size)] if self.manifest.size else []
         earlier.follow_tensors()
         region, read = self.region, hashing.reader(self)
@@ -111,8 +112,12 @@ class _Delivery(Payload):
                 self._install(self._partial)
             self._partial.remove()
             self._partial = None
-        if not self._whole:
+        elif not self._whole:
             raise InputError(f"the delivery to {self._folder} was abandoned")
+        elif self._reused and not self._closed:
+            # Fails if a file has changed since it was compared, and watches them from now on.
+            with _writing(self._folder, _core.StorageError):
+                self._open_folder(self._earlier, writable=False)
         partial.clear_partials(self._folder, resumable=True)
         self._warn_of_shadowing()
 

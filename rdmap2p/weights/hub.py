@@ -66,7 +66,8 @@ def _download(repository: str, revision: str | None, wanted: Filter) -> str:
 
     # The client raises its own errors and those of whichever HTTP library it is built on.
     try:
-        listed = hub.HfApi().model_info(repository, revision=revision).siblings or []
+        timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
+        listed = hub.model_info(repository, revision=revision, timeout=timeout).siblings or []
     except Exception as error:
         return _cached_snapshot(repository, revision, wanted, error)
     names = choose_files((file.rfilename for file in listed), wanted)

@@ -11,7 +11,7 @@ from rdmap2p.weights import hashing
 from rdmap2p.weights.arena import Arena
 from rdmap2p.weights.arrays import Array, Describer
 from rdmap2p.weights.cache import RegionCache
-from rdmap2p.weights.manifest import Manifest, TensorEntry, lay_out
+from rdmap2p.weights.manifest import Manifest, TensorEntry
 from rdmap2p.weights.matching import match
 from rdmap2p.weights.payload import Payload, Range, copy_out
 from rdmap2p.weights.sharing import Sharing
@@ -53,17 +53,6 @@ class ArraysPayload(Payload):
         """Brings the packed copies of views up to date."""
         for view in self._views.values():
             view.gather()
-
-
-def manifest_of(arrays: Mapping[str, Array], sharing: Sharing) -> Manifest:
-    """`arrays` are in layer order."""
-    sent = {n: a for n, a in arrays.items() if n not in sharing.aliases}
-    values = sent.values()
-    lengths = [array.length for array in values]
-    entries = lay_out(sent, [a.dtype for a in values], [a.shape for a in values], lengths)
-    manifest = Manifest(sum(lengths), entries, sharing.aliases, overlaps=sharing.overlaps())
-    manifest.check_limits()
-    return manifest
 
 
 class InPlace:

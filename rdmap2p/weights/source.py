@@ -14,8 +14,9 @@ from rdmap2p.weights.arrays import Array, Describer
 from rdmap2p.weights.cache import RegionCache
 from rdmap2p.weights.checkpoint import Checkpoint
 from rdmap2p.weights.files import CheckpointPayload
-from rdmap2p.weights.in_place import ArraysPayload, manifest_of
+from rdmap2p.weights.in_place import ArraysPayload
 from rdmap2p.weights.listing import Filter
+from rdmap2p.weights.manifest import Manifest, Overlap, lay_out
 from rdmap2p.weights.order import in_layer_order
 from rdmap2p.weights.payload import Payload
 from rdmap2p.weights.sharing import Sharing
@@ -38,15 +39,21 @@ def open_source(
         weights, copy = _loaded(files).tensors(), False
 
     if isinstance(weights, Iterator | ItemsView | list | tuple):
-        arrays = snapshot_each(weights, target)
+        arrays, copy, target = snapshot_each(weights, target), False, None
     else:
         describer = Describer(destination=False)
         arrays = describer.table(weights)
         describer.fence.wait()
-        if copy or target:
-            arrays = _copied(arrays, copy, target)
     arrays = {name: arrays[name] for name in in_layer_order(arrays)}
-    manifest = manifest_of(arrays, Sharing(arrays))
+    sharing = Sharing(arrays)
+    overlaps = {n: o for n, o in sharing.overlaps().items() if not needs_cast(arrays[n], target)}
+    if copy or target:
+        for name, array in arrays.items():
+            if name in sharing.aliases:  # Ties are copied once, and stay ties.
+                arrays[name] = arrays[sharing.aliases[name]]
+            elif copy or needs_cast(array, target):
+                arrays[name] = snapshot(name, array, target)
+    manifest = _manifest_of(arrays, sharing.aliases, overlaps)
     names = [entry.name for entry in manifest.tensors]
     payload = ArraysPayload(manifest, arrays, names, False, cache)
     payload.gather()
@@ -103,12 +110,13 @@ def _loaded(files: Payload) -> Payload:
     return payload
 
 
-def _copied(arrays: Mapping[str, Array], everything: bool, target: str | None) -> dict[str, Array]:
-    """Ties are copied once, and stay ties."""
-    aliases = Sharing(arrays).aliases
-    copies = {
-        name: snapshot(name, array, target) if everything or needs_cast(array, target) else array
-        for name, array in arrays.items()
-        if name not in aliases
-    }
-    return copies | {alias: copies[name] for alias, name in aliases.items()}
+def _manifest_of(
+    arrays: Mapping[str, Array], aliases: dict[str, str], overlaps: dict[str, Overlap]
+) -> Manifest:
+    sent = {name: array for name, array in arrays.items() if name not in aliases}
+    values = sent.values()
+    lengths = [array.length for array in values]
+    entries = lay_out(sent, [a.dtype for a in values], [a.shape for a in values], lengths)
+    manifest = Manifest(sum(lengths), entries, aliases, overlaps=overlaps)
+    manifest.check_limits()
+    return manifest

@@ -313,6 +313,16 @@ def test_a_repeated_delivery_needs_only_what_is_missing(new, dest):
     assert tree(dest) == tree(new)
 
 
+def test_a_file_that_changes_after_it_was_compared_is_not_reported_whole(new, dest):
+    source = weights.open_model(new)
+    deliver(source, weights.Folder(dest))
+    payload = bind(source, weights.Folder(dest))
+    assert fill(source, payload, delta=True) == 0
+    (dest / "config.json").write_text("changed")
+    with pytest.raises(rdmap2p.Error, match=r"config\.json changed"):
+        payload.commit()
+
+
 @pytest.mark.parametrize(("shards", "metadata"), [(3, {"step": "1" * 50}), (2, None), (1, None)])
 def test_tensors_that_moved_in_their_files_are_found(dest, tmp_path, shards, metadata):
     tensors = random_tensors(size=TENSOR // 4)

@@ -108,7 +108,8 @@ def test_a_name_that_the_source_lacks_may_alias_a_matched_tensor(alias, order):
     assert embed.all()
 
 
-def test_overlaps_like_the_sources_are_filled():
+@pytest.mark.parametrize("copy", [False, True])
+def test_overlaps_like_the_sources_are_filled(copy):
     def fused(flat):
         return {
             "all": flat,
@@ -118,7 +119,7 @@ def test_overlaps_like_the_sources_are_filled():
         }
 
     source, into = np.arange(1.0, 9), np.zeros(8)
-    send(fused(source), fused(into))
+    deliver(weights.open_source(fused(source), copy=copy), weights.InPlace(fused(into)))
     assert (into == source).all()
 
 
