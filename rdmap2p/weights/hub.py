@@ -63,13 +63,14 @@ def choose_files(files: Iterable[str], wanted: Filter) -> list[str]:
 
 def _download(repository: str, revision: str | None, wanted: Filter) -> str:
     import huggingface_hub as hub
+    from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
 
     # The client raises its own errors and those of whichever HTTP library it is built on.
     try:
-        timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
-        listed = hub.model_info(repository, revision=revision, timeout=timeout).siblings or []
+        info = hub.model_info(repository, revision=revision, timeout=HF_HUB_ETAG_TIMEOUT)
     except Exception as error:
         return _cached_snapshot(repository, revision, wanted, error)
+    listed = info.siblings or []
     names = choose_files((file.rfilename for file in listed), wanted)
     if not names:
         raise InputError(f"{repository} has no files that --include and --exclude let through")
