@@ -8,7 +8,8 @@ namespace {
 constexpr uint32_t kStrikes = 4;
 constexpr double kBacklogged = 0.8;  // share of blocks that had waited for the link
 constexpr double kIdle = 0.35;
-constexpr double kSlow = 0.45;  // of the best rate; under a half, which sharing a sender gives
+constexpr double kSteady = 0.7;  // of a node's own earlier rate
+constexpr double kSlow = 0.45;   // of the best rate; under a half, which sharing a sender gives
 
 }  // namespace
 
@@ -29,7 +30,10 @@ bool Pace::observe(NodeId node, const Progress& progress, double now, bool locks
   track.rate = track.rate == 0 ? rate : (track.rate + rate) / 2;
   track.last = progress;
   track.at = now;
+  track.sample = ++samples_;
   track.strikes = is_bottleneck(track, rate, lockstep) ? track.strikes + 1 : 0;
+  track.calm = track.backlog < kBacklogged ? track.calm + 1 : 0;
+  if (track.calm >= kStrikes) track.calm_rate = std::max(track.calm_rate, track.rate);
   return track.strikes >= kStrikes;
 }
 
@@ -44,7 +48,24 @@ bool Pace::is_bottleneck(const Track& track, double rate, bool lockstep) const {
     ++others;
     if (other.backlog < kIdle) ++idle;
   }
-  return rate < kSlow * best || (lockstep && others >= 2 && idle * 3 >= others * 2);
+  // A node that pauses disturbs every rate in a pipeline. Afterwards it stays behind, with a
+  // backlog, but at its old pace.
+  if (lockstep && anyone_stalled()) return false;
+  const bool as_fast_as_ever = track.calm_rate > 0 && rate > kSteady * track.calm_rate;
+  return rate < kSlow * best ||
+         (lockstep && !as_fast_as_ever && others >= 2 && idle * 3 >= others * 2);
+}
+
+bool Pace::anyone_stalled() const {
+  return std::any_of(nodes_.begin(), nodes_.end(), [&](const auto& entry) {
+    const Track& track = entry.second;
+    return track.rate != 0 && samples_ - std::min(track.sample, samples_) > 2 * nodes_.size();
+  });
+}
+
+void Pace::finish(NodeId node) {
+  const auto found = nodes_.find(node);
+  if (found != nodes_.end()) found->second.sample = UINT64_MAX;
 }
 
 double Pace::rate(NodeId node) const {
@@ -59,7 +80,9 @@ bool Pace::backlogged(NodeId node) const {
 
 void Pace::pardon(NodeId node) {
   const auto found = nodes_.find(node);
-  if (found != nodes_.end()) found->second.strikes = 0;
+  if (found == nodes_.end()) return;
+  found->second.strikes = found->second.calm = 0;
+  found->second.calm_rate = 0;
 }
 
 }  // namespace rdmap2p

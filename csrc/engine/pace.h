@@ -25,6 +25,8 @@ class Pace {
 
   /// The node's plan changed, so what was seen of it no longer counts against it.
   void pardon(NodeId node);
+  /// The node is whole, so its silence is no stall. Its rate still shows what the links can do.
+  void finish(NodeId node);
   void forget(NodeId node) { nodes_.erase(node); }
 
  private:
@@ -33,12 +35,18 @@ class Pace {
     double at = 0;
     double rate = 0;
     double backlog = 0;
+    uint64_t sample = 0;  ///< The value of `samples_` when it last got a block.
     uint32_t strikes = 0;
+    uint32_t calm = 0;     ///< Samples running with no backlog.
+    double calm_rate = 0;  ///< Its best `rate` after several of those, under this plan.
   };
 
+  /// Whether some node has had no block in the time that the others took for two samples each.
+  bool anyone_stalled() const;
   bool is_bottleneck(const Track& track, double rate, bool lockstep) const;
 
   std::map<NodeId, Track> nodes_;
+  uint64_t samples_ = 0;
 };
 
 }  // namespace rdmap2p

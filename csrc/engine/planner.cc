@@ -103,6 +103,7 @@ void Planner::finish(NodeId node) {
     return;
   }
   found->second.whole = true;
+  pace_.finish(node);
   if (!found->second.team) return;
   // A whole node keeps its place, and goes on relaying, until its team is done.
   const TeamId id = *found->second.team;
@@ -149,6 +150,9 @@ void Planner::remove(NodeId node) {
     if (found == nodes_.end()) continue;
     found->second.bad_senders.erase(node);
     found->second.demoted = false;
+    // A complaint that beat the news of the death sent it to whoever was left, however busy.
+    const std::optional<TeamId> id = found->second.team;
+    if (id && teams_.at(*id).members.size() == 1) teams_.at(*id).root.reset();
   }
   nodes_.erase(node);
   pace_.forget(node);
