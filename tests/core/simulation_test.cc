@@ -1,0 +1,116 @@
+// The real engine and planner over links in memory, on a virtual clock.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <exception>
+
+#include "tests/core/simulation/world.h"
+
+namespace rdmap2p::simulation {
+namespace {
+
+using Kind = Fault::Kind;
+
+#ifdef __SANITIZE_ADDRESS__
+constexpr uint64_t kSeeds = 100;
+#else
+constexpr uint64_t kSeeds = 500;
+#endif
+
+TEST(Simulation, SurvivorsEndWithTheRightBytes) {
+  for (const uint64_t seed : seeds(kSeeds)) {
+    const Scenario scenario = random_scenario(seed);
+    try {
+      simulate(scenario);
+    } catch (const std::exception& error) {
+      ADD_FAILURE() << "SEEDS=" << seed << ":1 " << error.what() << "\n" << scenario;
+    }
+  }
+}
+
+TEST(Simulation, ASeedAlwaysPlaysTheSameWay) {
+  for (uint64_t seed = 0; seed < 10; ++seed) {
+    EXPECT_EQ(simulate(random_scenario(seed)).whole_after,
+              simulate(random_scenario(seed)).whole_after);
+  }
+}
+
+/// When the last node that no fault names was whole, in copies.
+double last_healthy(const Scenario& scenario, const Outcome& outcome) {
+  auto times = outcome.whole_after;
+  for (const Fault& fault : scenario.faults) times[fault.node] = 0;
+  double last = 0;
+  for (const auto& time : times) last = std::max(last, time.value());
+  return last;
+}
+
+class EightNodes : public testing::TestWithParam<Algorithm> {
+ protected:
+  Scenario scenario_ = healthy_scenario(GetParam(), 8, 1000);
+};
+
+INSTANTIATE_TEST_SUITE_P(Pipelines, EightNodes,
+                         testing::Values(Algorithm::kChain, Algorithm::kBinomial));
+
+TEST_P(EightNodes, TakeAboutOneCopy) {
+  EXPECT_LT(last_healthy(scenario_, simulate(scenario_)), 1.05);
+}
+
+TEST_P(EightNodes, NoiseMakesNobodySlow) {
+  scenario_.jitter = 1;
+  for (scenario_.seed = 0; scenario_.seed < 7; ++scenario_.seed) {
+    EXPECT_EQ(simulate(scenario_).slow, std::vector<NodeId>{}) << "seed " << scenario_.seed;
+  }
+}
+
+TEST_P(EightNodes, ANodeThatPausesOnceIsNotSlow) {
+  for (NodeId busy = 1; busy < 8; ++busy) {
+    scenario_.faults = {{Kind::kFreeze, busy, 0.5, 0.7}};
+    const std::vector<NodeId> slow = simulate(scenario_).slow;
+    EXPECT_EQ(std::count(slow.begin(), slow.end(), busy), 0) << scenario_;
+  }
+}
+
+TEST_P(EightNodes, LoseLittleWhicheverRelayIsKilled) {
+  for (NodeId victim = 1; victim < 8; ++victim) {
+    scenario_.faults = {{Kind::kKill, victim, 0.4}};
+    EXPECT_LT(last_healthy(scenario_, simulate(scenario_)), 1.25) << scenario_;
+  }
+}
+
+TEST_P(EightNodes, DoNotWaitForASlowNode) {
+  // A binomial pipeline has no idle uplink, so feeding the slow node costs it another quarter.
+  const double limit = GetParam() == Algorithm::kChain ? 1.4 : 1.75;
+  for (NodeId slow = 1; slow < 8; ++slow) {
+    scenario_.faults = {{Kind::kSlow, slow, 0, 0.25}};
+    const Outcome outcome = simulate(scenario_);
+    EXPECT_LT(last_healthy(scenario_, outcome), limit) << scenario_;
+    EXPECT_TRUE(outcome.whole_after[slow]) << scenario_;
+  }
+}
+
+TEST_P(EightNodes, FinishFromTheOtherSourceWhenOneIsLost) {
+  scenario_.nodes[7].source = true;
+  scenario_.faults = {{Kind::kKill, 0, 0.4}};
+  EXPECT_LT(last_healthy(scenario_, simulate(scenario_)), 2);
+}
+
+TEST_P(EightNodes, AllGiveUpWhenTheOnlySourceIsLost) {
+  scenario_.faults = {{Kind::kKill, 0, 0.4}};
+  const auto times = simulate(scenario_).whole_after;
+  EXPECT_EQ(std::count(times.begin(), times.end(), std::nullopt), 7);
+}
+
+TEST(Simulation, TheLargestGroupLosesSixteenNodes) {
+  for (const auto algorithm : {Algorithm::kBinomial, Algorithm::kChain, Algorithm::kTree}) {
+    Scenario scenario = healthy_scenario(algorithm, 256, 16);
+    for (NodeId victim = 3; victim < 256; victim += 16) {
+      scenario.faults.push_back({Kind::kKill, victim, static_cast<double>(victim) / 256});
+    }
+    scenario.copy_seconds = 0.3;
+    EXPECT_GE(last_healthy(scenario, simulate(scenario)), 1);
+  }
+}
+
+}  // namespace
+}  // namespace rdmap2p::simulation
