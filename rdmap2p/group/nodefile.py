@@ -14,7 +14,9 @@ _MAX_ID = 2**31 - 1
 _SEPARATOR = re.compile(r"[\s,;|]+")
 _HOST_NAME = re.compile(r"(\w[\w-]{0,62}\.)*\w[\w-]{0,62}\.?")
 _ID_COLUMNS = {"id", "rank", "index", "nodeid"}
-_COLUMNS = _ID_COLUMNS | {"node", "nodes", "worker", "ip", "address", "host", "hostname", "sep"}
+_ADDRESS_COLUMNS = {"ip", "address", "host", "hostname"}
+_COLUMNS = _ID_COLUMNS | _ADDRESS_COLUMNS | {"node", "nodes", "worker", "sep"}
+_SPREADSHEET_ERROR = re.compile(r"\s*#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)[,;\t]")
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ def parse_host(text: str) -> str:
 
 
 def _fields(line: str) -> list[str]:
-    fields = (field.strip("\"'") for field in _SEPARATOR.split(line.partition("#")[0]))
+    text = line if _SPREADSHEET_ERROR.match(line) else line.partition("#")[0]
+    fields = (field.strip("\"'") for field in _SEPARATOR.split(text))
     return [field for field in fields if field]
 
 
@@ -53,6 +56,16 @@ def _is_header(fields: list[str]) -> bool:
     """Words that name a column. A mistyped first node must not pass: the second would lead."""
     words = re.split(r"[\W_]+", " ".join(fields).lower())
     return not re.search(r"\b[0-9]", " ".join(fields)) and not _COLUMNS.isdisjoint(words)
+
+
+def _pick(fields: list[str], header: list[str]) -> list[str]:
+    """The id and the address, where the header says which columns they are."""
+    names = [name.lower().rpartition("_")[2] for name in header]
+    picked = [
+        [field for name, field in zip(names, fields, strict=False) if name in wanted]
+        for wanted in (_ID_COLUMNS, _ADDRESS_COLUMNS)
+    ]
+    return [each[0] for each in picked] if len(fields) <= len(names) and all(picked) else fields
 
 
 def _node(fields: list[str], where: str) -> NodeAddress:
@@ -82,9 +95,7 @@ def read_nodes(path: str | os.PathLike[str]) -> list[NodeAddress]:
         if not nodes and _is_header(fields):
             header = fields
             continue
-        if len(header) == 2 and header[1].lower().rpartition("_")[2] in _ID_COLUMNS:
-            fields.reverse()
-        node = _node(fields, f"{path}:{number}")
+        node = _node(_pick(fields, header), f"{path}:{number}")
         if lines.setdefault(node.id, number) != number:
             raise InputError(
                 f"{path}:{number}: id {node.id} is on line {lines[node.id]} and on line {number}; "

@@ -25,6 +25,7 @@ SAVED = {
     "worded header": "Node ID, IP address\n" + CLEAN,
     "header with its own names": "worker,machine\n" + CLEAN,
     "swapped columns": "host,id\n192.0.2.1,5\ngpu-02.example,0\n2001:db8::7,9",
+    "more columns": "id,ip,note\n" + CLEAN.replace("\n", ",checked\n", 2),
     "spreadsheet": 'sep=,\n"id","ip",\n"5","192.0.2.1",\n,,\n0.0,gpu-02.example,\n9,[2001:db8::7],',
 }
 
@@ -56,6 +57,7 @@ def test_a_file_as_people_save_it_lists_the_same_nodes(tmp_path, form):
         # None of these first lines may pass for a header, which would change the leader.
         ("O,192.0.2.1\n1,192.0.2.2", r"node\.cfg:1: the id is 'O'"),
         ("O,alpha\n1,beta", r"node\.cfg:1: the id is 'O'"),
+        ("#N/A,192.0.2.1\n1,192.0.2.2", r"node\.cfg:1: the id is '#N/A'"),
         ("alpha\n1,beta", r"node\.cfg:1: "),
         ("id,192.0.2.1\n1,192.0.2.2", r"node\.cfg:1: "),
     ],
