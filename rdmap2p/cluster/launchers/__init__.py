@@ -16,6 +16,10 @@ __all__ = ["ChildProcess", "Launcher", "Process", "command"]
 # Not entry points themselves: scanning the installed packages would slow every start.
 _BUILT_IN = {
     "local": "local:LocalLauncher",
+    "slurm": "slurm:SlurmLauncher",
+    "ssh": "ssh:SshLauncher",
+    "docker": "docker:DockerLauncher",
+    "ray": "ray:RayLauncher",
 }
 
 

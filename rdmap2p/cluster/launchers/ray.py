@@ -1,0 +1,190 @@
+"""Workers on the nodes of a Ray cluster, each the child of an actor that relays its streams."""
+
+from __future__ import annotations
+
+import io
+import logging
+import os
+from collections.abc import Sequence
+from typing import IO, Any
+
+from rdmap2p._errors import Error, InputError
+from rdmap2p.cluster.config import Settings
+from rdmap2p.cluster.launchers.base import Launcher, Process, command
+from rdmap2p.group.nodefile import NodeAddress
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError as error:
+    raise InputError("the ray launcher needs Ray; install it with `pip install ray`") from error
+
+_START_SECONDS = 120
+_CALL_SECONDS = 10
+
+
+def _relay_class() -> type:
+    """A local class travels by value, so Ray's own processes need not import rdmap2p."""
+
+    class Relay:
+        def start(self, python: str | None, args: list[str], folder: str) -> None:
+            import subprocess
+            import sys
+
+            self.child = subprocess.Popen(
+                [os.path.expanduser(python or sys.executable), *args],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                cwd=folder if os.path.isdir(folder) else None,
+            )
+
+        def read(self, stream: str, size: int) -> bytes:
+            return bytes(getattr(self.child, stream).read1(size))
+
+        def write(self, data: bytes | None) -> None:
+            assert self.child.stdin
+            if data is None:
+                self.child.stdin.close()
+            else:
+                self.child.stdin.write(data)
+                self.child.stdin.flush()
+
+        def poll(self) -> int | None:
+            return self.child.poll()
+
+        def kill(self) -> int:
+            self.child.kill()
+            return self.child.wait()
+
+    return Relay
+
+
+class _Stream(io.RawIOBase):
+    """One of the child's streams. It ends with the actor."""
+
+    def __init__(self, actor: Any, name: str) -> None:
+        self._actor = actor
+        self._name = name
+
+    def readable(self) -> bool:
+        return self._name != "stdin"
+
+    def writable(self) -> bool:
+        return self._name == "stdin"
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = ray.get(self._actor.read.remote(self._name, len(buffer)))
+        except ray.exceptions.RayError:
+            return 0
+        buffer[: len(data)] = data
+        return len(data)
+
+    def write(self, data: Any) -> int:
+        try:
+            ray.get(self._actor.write.remote(bytes(data)))
+        except ray.exceptions.RayError as error:
+            raise BrokenPipeError from error
+        return len(data)
+
+    def close(self) -> None:
+        # After a shutdown, any call would make Ray start a cluster of its own.
+        if not self.closed and self.writable() and ray.is_initialized():
+            self._actor.write.remote(None)
+        super().close()
+
+
+class _RayProcess:
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+        self._status: int | None = None
+        self.stdin: IO[bytes] = io.BufferedWriter(_Stream(actor, "stdin"))
+        self.stdout: IO[bytes] = io.BufferedReader(_Stream(actor, "stdout"), 1 << 16)
+        self.stderr: IO[bytes] = io.BufferedReader(_Stream(actor, "stderr"), 1 << 16)
+
+    def _ask(self, method: Any) -> int | None:
+        if self._status is None:
+            try:
+                self._status = ray.get(method.remote(), timeout=_CALL_SECONDS)
+            except ray.exceptions.GetTimeoutError:
+                pass
+            except ray.exceptions.RayError:
+                self._status = 255
+        return self._status
+
+    def poll(self) -> int | None:
+        return self._ask(self._actor.poll)
+
+    def kill(self) -> None:
+        self._ask(self._actor.kill)
+        ray.kill(self._actor)
+
+
+class RayLauncher(Launcher):
+    """Reserves no CPU or GPU, so a worker fits beside the actors that are to use its model."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._connected = not ray.is_initialized()
+        if self._connected:
+            address = settings.launch.ray_address or os.environ.get("RAY_ADDRESS") or "auto"
+            try:
+                ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+            except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+                cause = " ".join(str(error).split()).partition(". ")[0]
+                raise Error(
+                    f"cannot join a Ray cluster at {address!r}: {cause}; check `ray status`, "
+                    "or set ray_address in [Launcher]"
+                ) from error
+        self._relay = ray.remote(_relay_class())
+
+    def _at_hand(self) -> list[dict[str, Any]]:
+        """The controller's own node comes first, because a model's path is read on the leader."""
+        own = ray.get_runtime_context().get_node_id()
+        resource = self.settings.launch.ray_resource
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        if resource:
+            nodes = [node for node in nodes if node["Resources"].get(resource)]
+        if not nodes:
+            raise InputError(f"no Ray node has the resource {resource!r}; see `ray status`")
+        return sorted(nodes, key=lambda node: (node["NodeID"] != own, node["NodeManagerAddress"]))
+
+    def _find(self, node: NodeAddress) -> dict[str, Any]:
+        at_hand = self._at_hand()
+        for each in at_hand:
+            if node.address in (each["NodeManagerAddress"], each["NodeManagerHostname"]):
+                return each
+        known = ", ".join(each["NodeManagerAddress"] for each in at_hand)
+        raise InputError(f"{node.address} is not a node of the Ray cluster; choose from {known}")
+
+    def nodes(self, count: int | None) -> Sequence[NodeAddress]:
+        if self.settings.nodes or self.settings.missing_nodes:
+            return self.settings.require_nodes()
+        at_hand = enumerate(self._at_hand())
+        return [NodeAddress(id, node["NodeManagerAddress"]) for id, node in at_hand]
+
+    def address(self, node: NodeAddress) -> str:
+        return str(self._find(node)["NodeManagerAddress"])
+
+    def start(self, node: NodeAddress, args: Sequence[str]) -> Process:
+        actor = self._relay.options(
+            num_cpus=0,
+            max_concurrency=8,  # reads of two streams and a write block beside poll and kill
+            scheduling_strategy=NodeAffinitySchedulingStrategy(self._find(node)["NodeID"], False),
+            # Ray would hide the GPUs from an actor that has reserved none.
+            runtime_env={"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
+        ).remote()
+        started = actor.start.remote(self.settings.launch.python, command(args)[1:], os.getcwd())
+        try:
+            ray.get(started, timeout=_START_SECONDS)
+        except ray.exceptions.RayError as error:
+            ray.kill(actor)
+            cause = getattr(error, "cause", None) or " ".join(str(error).split())
+            raise Error(f"Ray cannot start a worker on {node.address}: {cause}") from error
+        return _RayProcess(actor)
+
+    def close(self) -> None:
+        if self._connected:
+            self._connected = False
+            ray.shutdown()
