@@ -211,3 +211,46 @@ class Switchboard:
     def shutdown(self) -> None: ...
 
 # Verbs
+
+class VerbsError(Exception): ...
+
+class VerbsPort:
+    device: str
+    sysfs: str
+    error: str
+    reliable: bool
+    port: int
+    state: int
+    ethernet: bool
+    mtu: int
+    lid: int
+    max_message: int
+    gids: dict[int, list[int]]
+
+def verbs_ports() -> list[VerbsPort]: ...
+def memlock_limit() -> int | None: ...
+
+class Rail:
+    def __init__(
+        self,
+        device: str,
+        port: int,
+        gid_index: int,
+        traffic_class: int,
+        service_level: int,
+        pkey_index: int,
+        require_gpudirect: bool,
+        /,
+    ) -> None: ...
+    def notes(self, region: Region, /) -> str | None: ...
+    def registration_seconds(self, region: Region, /) -> float: ...
+    # Registers the region's first allocation, and names the rung that it got.
+    def path(self, region: Region, /) -> str: ...
+
+class Endpoint:
+    def __init__(self, rail: Rail, inlet: bool, timeout: float, /) -> None: ...
+    def address(self) -> bytes: ...
+    def connect(self, peer: bytes, /) -> None: ...
+    def probe(self) -> None: ...
+    def into_inlet(self, fd: int, /) -> Inlet: ...
+    def into_outlet(self, fd: int, /) -> Outlet: ...

@@ -17,5 +17,6 @@ void bind_dlpack(py::module_& module);
 void bind_schedule(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_control(py::module_& module);
+void bind_verbs(py::module_& module);
 
 }  // namespace rdmap2p

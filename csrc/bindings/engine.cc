@@ -12,20 +12,6 @@ namespace {
 using namespace pybind11::literals;
 using Ranges = std::vector<std::pair<uint64_t, uint64_t>>;
 
-const char* path_name(Path path) {
-  switch (path) {
-    case Path::kDirect:
-      return "direct";
-    case Path::kStaged:
-      return "staged";
-    case Path::kDmaBuf:
-      return "dma-buf";
-    case Path::kPeerMem:
-      return "peermem";
-  }
-  return "";
-}
-
 void bind_records(py::module_& module) {
   py::enum_<Serving>(module, "Serving")
       .value("NOTHING", Serving::kNothing)

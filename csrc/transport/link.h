@@ -59,6 +59,20 @@ enum class Path : uint8_t {
   kPeerMem,  ///< GPU memory registered through nvidia-peermem.
 };
 
+inline const char* path_name(Path path) {
+  switch (path) {
+    case Path::kDirect:
+      return "direct";
+    case Path::kStaged:
+      return "staged";
+    case Path::kDmaBuf:
+      return "dma-buf";
+    case Path::kPeerMem:
+      return "peermem";
+  }
+  return "";
+}
+
 /// A block that is now in the region, and visible to the CPU or GPU.
 struct Arrival {
   uint16_t slot = 0;

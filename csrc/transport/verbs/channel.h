@@ -1,0 +1,82 @@
+// One end's connection to its peer: a control queue pair for records, and the completion queue
+// that its data queue pairs share. Used by one thread at a time. Failures throw VerbsError.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "transport/verbs/chunks.h"
+#include "transport/verbs/queues.h"
+#include "transport/verbs/records.h"
+
+namespace rdmap2p::verbs {
+
+enum class Direction : uint8_t { kIn, kOut };
+
+/// Takes what a channel's completions bring.
+class ChannelEvents {
+ public:
+  virtual ~ChannelEvents() = default;
+  virtual void on_record(const Record& record) = 0;
+  /// A request succeeded on the data queue pair at `index`.
+  virtual void on_data(uint16_t index, const ibv::Wc& completion) = 0;
+};
+
+class Channel {
+ public:
+  /// `timeout` bounds the peer's silence, in seconds.
+  Channel(const std::shared_ptr<Rail>& rail, Direction direction, double timeout);
+
+  // Set-up: exchange addresses, connect, learn that the peer has connected too, then probe.
+  std::string address() const;
+  void connect(const std::string& peer);
+  /// Throws unless a message reaches the peer's NIC within about a second.
+  void probe();
+
+  const std::shared_ptr<Rail>& rail() const { return rail_; }
+  const std::shared_ptr<Domain>& domain() const { return domain_; }
+  double timeout() const { return timeout_; }
+  Chunks& staging() { return staging_; }
+
+  /// A queue pair that must be destroyed before the channel. Its requests' ids are its index.
+  std::unique_ptr<QueuePair> make_data_pair(std::shared_ptr<Domain> domain);
+  void connect_data_pair(QueuePair& pair, const Record& peer) const;
+  /// How many writes an outlet's pair takes, and how many receives an inlet's.
+  uint32_t data_depth() const { return sizes_.data; }
+
+  /// Records are sent in order, several to a message, from the next flush on.
+  void queue(const Record& record) { outgoing_.push_back(record); }
+  void flush();
+
+  /// Handles some completions; false when there were none. wait sleeps first, until there is one
+  /// or `wake` is readable.
+  bool poll(ChannelEvents& events);
+  void wait(ChannelEvents& events, int wake);
+
+ private:
+  struct Sizes {
+    uint32_t sends, receives, data;
+  };
+  static Sizes choose_sizes();
+  void post_receive(uint32_t index);
+  void dispatch(ChannelEvents& events);
+
+  std::shared_ptr<Rail> rail_;
+  Direction direction_;
+  double timeout_;
+  Sizes sizes_;
+  std::shared_ptr<Domain> domain_;
+  Buffer messages_;  ///< Receives, then sends.
+  Chunks staging_;
+  CompletionQueue cq_;
+  QueuePair control_;
+  PortAddress peer_;
+  std::deque<Record> outgoing_;
+  uint64_t posted_ = 0;
+  uint64_t sent_ = 0;
+  std::vector<ibv::Wc> completions_;
+};
+
+}  // namespace rdmap2p::verbs

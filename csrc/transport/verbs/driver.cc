@@ -1,0 +1,96 @@
+#include "transport/verbs/driver.h"
+
+#include <utility>
+
+namespace rdmap2p::verbs {
+namespace {
+
+// At 400 Gbit/s a block takes about as long as waking up does.
+constexpr auto kSpin = std::chrono::microseconds(30);
+
+}  // namespace
+
+Driver::Driver(std::unique_ptr<Channel> channel, Fd socket)
+    : channel_(std::move(channel)), socket_(std::move(socket)) {}
+
+void Driver::start(Role& role, LinkEvents& events, LinkId id) {
+  events_ = &events;
+  id_ = id;
+  thread_ = start_thread("rdmap2p-verbs", [this, &role] { run(role); });
+}
+
+void Driver::stop(const std::string& reason) {
+  const std::lock_guard lock(mutex_);
+  if (!stopped_) stopped_ = reason;
+  doorbell_.ring();
+}
+
+void Driver::join() {
+  stop("the link was shut down");
+  if (thread_.joinable()) thread_.join();
+}
+
+void Driver::post(std::function<void()> command) {
+  const std::lock_guard lock(mutex_);
+  if (stopped_) return;
+  commands_.push_back(std::move(command));
+  if (std::exchange(asleep_, false)) doorbell_.ring();
+}
+
+bool Driver::run_commands() {
+  std::vector<std::function<void()>> commands;
+  {
+    const std::lock_guard lock(mutex_);
+    if (stopped_) return false;
+    commands.swap(commands_);
+  }
+  for (const auto& command : commands) command();
+  return true;
+}
+
+void Driver::serve(Role& role, Pulse& pulse) {
+  auto spin_until = Clock::now();
+  while (run_commands()) {
+    pulse.set_waiting(role.waiting());
+    const bool advanced = role.advance();
+    channel_->flush();
+    if (channel_->poll(role) || advanced) {
+      spin_until = Clock::now() + kSpin;
+      continue;
+    }
+    if (Clock::now() < spin_until) continue;
+    {
+      const std::lock_guard lock(mutex_);
+      if (stopped_ || !commands_.empty()) continue;
+      asleep_ = true;
+    }
+    channel_->wait(role, doorbell_.fd());
+    const std::lock_guard lock(mutex_);
+    if (!std::exchange(asleep_, false)) doorbell_.clear();
+  }
+}
+
+void Driver::run(Role& role) {
+  std::optional<Pulse> pulse;
+  try {
+    pulse.emplace(std::move(socket_), channel_->timeout(),
+                  [this](const std::string& reason) { stop(reason); });
+    serve(role, *pulse);
+  } catch (const std::exception& error) {
+    stop(error.what());
+  }
+  pulse.reset();
+  role.abandon();
+  channel_.reset();
+  std::vector<std::function<void()>> unrun;  // They hold regions.
+  std::string reason;
+  {
+    const std::lock_guard lock(mutex_);
+    unrun.swap(commands_);
+    reason = stopped_.value_or("");
+  }
+  unrun.clear();
+  events_->on_down(id_, reason);
+}
+
+}  // namespace rdmap2p::verbs

@@ -1,0 +1,80 @@
+// The thread of one link end: what an inlet and an outlet have in common.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "common/system.h"
+#include "transport/link.h"
+#include "transport/verbs/channel.h"
+#include "transport/verbs/pulse.h"
+
+namespace rdmap2p::verbs {
+
+/// The part of an end that differs. Only the driver's thread calls it.
+class Role : public ChannelEvents {
+ public:
+  /// Does what has become possible, and raises events. False when there was nothing to do.
+  virtual bool advance() = 0;
+  /// Whether anything is owed by the peer or to it.
+  virtual bool waiting() const = 0;
+  /// Destroys its queue pairs, and only then lets go of its regions.
+  virtual void abandon() = 0;
+};
+
+class Driver {
+ public:
+  Driver(std::unique_ptr<Channel> channel, Fd socket);
+  Driver(const Driver&) = delete;
+  Driver& operator=(const Driver&) = delete;
+
+  void start(Role& role, LinkEvents& events, LinkId id);
+  /// The first reason sticks.
+  void stop(const std::string& reason);
+  /// Stops and waits. The role's destructor must call it.
+  void join();
+
+  /// Runs `command` on the thread before the role next advances; drops it if the end is down.
+  void post(std::function<void()> command);
+
+  // For the role.
+  Channel& channel() { return *channel_; }
+  LinkEvents& events() { return *events_; }
+  LinkId id() const { return id_; }
+
+  /// Runs work on the region under `slot`. A StorageError is reported, and takes the end down.
+  template <typename Work>
+  void on_region(uint16_t slot, Work work) {
+    try {
+      work();
+    } catch (const StorageError& error) {
+      events_->on_storage_error(id_, slot, error.what());
+      throw;
+    }
+  }
+
+ private:
+  void run(Role& role);
+  void serve(Role& role, Pulse& pulse);
+  /// False once the end must go down.
+  bool run_commands();
+
+  std::unique_ptr<Channel> channel_;
+  Fd socket_;
+  LinkEvents* events_ = nullptr;
+  LinkId id_ = 0;
+  Doorbell doorbell_;
+  std::thread thread_;
+
+  std::mutex mutex_;
+  std::vector<std::function<void()>> commands_;
+  std::optional<std::string> stopped_;
+  bool asleep_ = false;
+};
+
+}  // namespace rdmap2p::verbs

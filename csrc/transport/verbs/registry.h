@@ -1,0 +1,68 @@
+// A region's registrations on one rail. They are made on first use, one for each allocation, and
+// last as long as the region.
+//
+// Each region has a protection domain of its own. A key that a peer learnt in an earlier transfer
+// is therefore useless on the queue pairs of any other region, and those of this region take
+// writes only while one of its blocks is wanted.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "memory/region.h"
+#include "transport/verbs/ladder.h"
+
+namespace rdmap2p::verbs {
+
+enum class Keys : uint8_t { kLocal, kRemote };
+
+/// How the NIC reaches one block.
+struct Placement {
+  Path path = Path::kStaged;
+  std::shared_ptr<Domain> domain;  ///< These three are empty when the block is staged.
+  std::vector<Extent> extents;
+  std::vector<int> gpus;
+};
+
+/// Thread-safe.
+class Registry {
+ public:
+  static std::shared_ptr<Registry> of(const std::shared_ptr<Rail>& rail, Region& region);
+  Registry(std::shared_ptr<Rail> rail, const Region& region);
+
+  /// Registers what the block needs. Throws StorageError where the rail's settings forbid staging.
+  Placement place(uint64_t offset, uint32_t length, Keys keys);
+
+  /// Why some of the region took a lower rung.
+  std::optional<std::string> notes() const;
+  /// The time spent registering so far.
+  double seconds() const;
+
+ private:
+  /// Segments that one registration covers.
+  struct Span {
+    Segment memory;
+    std::optional<Rung> rung;
+  };
+  void find_spans();
+  const Rung& rung_of(Span& span);
+  /// Null, or why the pieces are staged.
+  const char* place_directly(const std::vector<Piece>& pieces, Keys keys, Placement& out);
+
+  std::shared_ptr<Rail> rail_;
+  const Region& region_;  ///< Owns this.
+  std::mutex mutex_;
+  std::shared_ptr<Domain> domain_;
+  std::vector<Span> spans_;
+  std::vector<size_t> span_of_;  ///< By segment.
+
+  mutable std::mutex results_mutex_;  ///< Reports must not wait for a registration.
+  std::optional<std::string> notes_;
+  Path noted_ = Path::kDirect;
+  double seconds_ = 0;
+};
+
+}  // namespace rdmap2p::verbs
