@@ -19,3 +19,13 @@ target_link_libraries(gpu_test PRIVATE fake_cuda)
 
 file(GLOB simulation_sources CONFIGURE_DEPENDS simulation/*.cc)
 target_sources(simulation_test PRIVATE ${simulation_sources})
+
+# The same for libibverbs, whose symbols are looked up by version.
+file(GLOB fake_verbs_sources CONFIGURE_DEPENDS ../standin/verbs/*.cc)
+add_library(fake_verbs SHARED ${fake_verbs_sources})
+target_link_libraries(fake_verbs PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(fake_verbs PRIVATE
+  -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/../standin/verbs/versions.map)
+set_target_properties(fake_verbs PROPERTIES
+  OUTPUT_NAME ibverbs SOVERSION 1 CXX_VISIBILITY_PRESET default UNITY_BUILD ON)
+target_link_libraries(verbs_test PRIVATE fake_verbs)
