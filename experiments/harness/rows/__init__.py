@@ -1,5 +1,12 @@
 """Every row of the benchmark, by name, in the order in which they run."""
 
-from harness.rows import faults, fetches, multicast, resources
+from harness.rows import faults, fetches, multicast, predictions, resources
 
-ROWS = multicast.ROWS | faults.ROWS | fetches.ROWS | resources.ROWS
+SECTIONS = {
+    "Multicast": multicast.ROWS,
+    "Faults (8 hosts, 400 Mbit/s, 128 MiB)": faults.ROWS,
+    "Publish and fetch (8 hosts, 400 Mbit/s, 128 MiB)": fetches.ROWS,
+    "Memory, start-up and growth": resources.ROWS,
+    "Prediction and planning": predictions.ROWS,
+}
+ROWS = {name: recipe for recipes in SECTIONS.values() for name, recipe in recipes.items()}
