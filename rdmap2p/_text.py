@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import codecs
+import io
 import os
 import re
+from collections.abc import Iterator
 
 from rdmap2p._errors import InputError
 
@@ -12,17 +14,39 @@ _LIMIT = 16 << 20
 _INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
 
 
+def _wide_encoding(start: bytes) -> str | None:
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if start[:2].count(0) == 1:
+        return "utf-16-le" if start[0] else "utf-16-be"
+    return None
+
+
 def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", "replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    if data[:2].count(0) == 1:
-        return data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
+    if encoding := _wide_encoding(data):
+        return data.decode(encoding, "replace")
     try:
         return data.decode()
     except UnicodeDecodeError:
         return data.decode("cp1252", "replace")
+
+
+def stream_lines(path: str | os.PathLike[str]) -> Iterator[str]:
+    """The lines of a text file of any size, with their ends. What is not UTF-8 is replaced."""
+    try:
+        with open(path, "rb") as file:
+            encoding = _wide_encoding(file.peek(4)) or "utf-8"
+            with io.TextIOWrapper(file, encoding, "replace") as text:
+                for line in text:
+                    if "\0" in line:
+                        raise InputError(
+                            f"{path} is not a text file; unpack it, or save it as text"
+                        )
+                    yield _INVISIBLE.sub("", line)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
 
 
 def read_lines(path: str | os.PathLike[str]) -> list[str]:

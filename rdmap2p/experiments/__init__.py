@@ -1,0 +1,1 @@
+"""Sweeps, baselines, workload replay, predictions and their reports. Used by the commands."""
