@@ -1,0 +1,68 @@
+"""A small mutating fuzzer. The variable SEEDS, as COUNT or FIRST:COUNT, chooses the cases."""
+
+import os
+import random
+
+import pytest
+
+from rdmap2p import InputError
+
+ODD_NUMBERS = [0, 1, -1, 7, 255, 2**16, 2**31, 2**32, 2**48, 2**48 + 1, 2**63, 2**64 - 1, -(2**63)]
+ODD_TEXTS = ["", ".", "..", "../x", "/x", "a/../../x", "a//b", "\0", "\n", "é", "²", "x" * 5000]
+ODD_VALUES = [*ODD_NUMBERS, *ODD_TEXTS, None, True, 0.5, 1e308, [], {}, [[]], [0] * 70]
+
+
+def mutate_bytes(data, dice, words=()):
+    """A few flips, cuts and repeats, and insertions of `words`."""
+    data = bytearray(data)
+    for _ in range(dice.choice([1, 1, 2, 6])):
+        at = dice.randrange(len(data) + 1)
+        span = slice(at, at + dice.choice([0, 1, 1, 4, 30]))
+        choices = [
+            b"",
+            dice.randbytes(len(data[span])),
+            data[span] * dice.choice([2, 300]),
+            bytes(byte ^ (1 << dice.randrange(8)) for byte in data[span]),
+            *(dice.choice(words) for _ in range(4 if words else 0)),
+        ]
+        data[span] = dice.choice(choices)
+    return bytes(data[: dice.randrange(len(data) + 1)] if dice.random() < 0.05 else data)
+
+
+def mutate_tree(value, dice):
+    """One change somewhere in nested lists and dicts, which keeps the encoding around it valid."""
+    if isinstance(value, dict) and value and dice.random() < 0.95:
+        changed = dict(value)
+        key = dice.choice(list(value))
+        if dice.random() < 0.2:
+            changed[dice.choice([*ODD_TEXTS, *value])] = changed.pop(key)
+        else:
+            changed[key] = mutate_tree(value[key], dice)
+        return changed
+    if isinstance(value, list) and value and dice.random() < 0.95:
+        at = dice.randrange(len(value))
+        item = value[at]
+        middle = dice.choice([[], [item, item], *[[mutate_tree(item, dice)]] * 8])
+        return [*value[:at], *middle, *value[at + 1 :]]
+    if isinstance(value, str) and dice.random() < 0.7:
+        return dice.choice(ODD_TEXTS)
+    if isinstance(value, int) and dice.random() < 0.7:
+        return dice.choice([*ODD_NUMBERS, abs(value - 1), abs(value - 2), value // 2])
+    return dice.choice(ODD_VALUES)
+
+
+def fuzz(target, count, refusal=InputError):
+    """Calls `target(dice)` for each seed. It may return, or raise `refusal`, and nothing else."""
+    first, _, chosen = os.environ.get("SEEDS", str(count)).rpartition(":")
+    seeds = range(int(first or 0), int(first or 0) + int(chosen))
+    accepted = 0
+    for seed in seeds:
+        try:
+            target(random.Random(seed))
+            accepted += 1
+        except refusal:
+            pass
+        except Exception as error:
+            raise AssertionError(f"SEEDS={seed}:1 {error!r:.300}") from error
+    if len(seeds) >= count and not 0 < accepted < len(seeds):
+        pytest.fail(f"{accepted} of {len(seeds)} inputs were accepted, so one path went untested")
