@@ -7,7 +7,7 @@ import ipaddress
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
@@ -136,18 +136,23 @@ def choose_gid(gids: Sequence[Gid], ethernet: bool, index: int | None) -> Gid | 
     )
 
 
-def closeness(nic: Nic, gpu_bus_id: str) -> tuple[int, bool]:
-    """Higher is nearer: the PCIe components shared with the GPU, then whether the NUMA node is.
+class Closeness(NamedTuple):
+    """Of a NIC to a GPU. Higher is nearer."""
 
-    The first component is the root complex. With only that, traffic crosses the CPU.
-    """
+    shared: int = 0  # PCIe components, from the root complex; below 2, traffic crosses the CPU
+    same_numa_node: bool = False
+    known: bool = False
+
+
+def closeness(nic: Nic, gpu_bus_id: str) -> Closeness:
     sys = Path(nic.sysfs).parent.parent.parent  # Above class/infiniband/DEVICE.
     ends = [Path(nic.sysfs, "device"), sys / "bus/pci/devices" / gpu_bus_id.lower()]
     if not all(end.exists() for end in ends):
-        return 0, False
+        return Closeness()
     shared = Path(os.path.commonpath([end.resolve() for end in ends])).parts
     depth = len(shared) - len((sys / "devices").resolve().parts)
-    return max(depth, 0), _read(ends[0] / "numa_node") == _read(ends[1] / "numa_node")
+    same_node = _read(ends[0] / "numa_node") == _read(ends[1] / "numa_node")
+    return Closeness(max(depth, 0), same_node, known=True)
 
 
 def _read(path: Path) -> str | None:

@@ -89,7 +89,7 @@ class Rdma:
         if nics.named_devices(self._options):
             return [nic.device for nic in sorted(usable, key=nearness, reverse=True)]
 
-        def merit(nic: Nic) -> tuple[float, bool, tuple[int, bool]]:
+        def merit(nic: Nic) -> tuple[float, bool, nics.Closeness]:
             return nic.rate or 0, nic.link_layer == nics.INFINIBAND, nearness(nic)
 
         top = max(map(merit, usable), default=None)
@@ -210,9 +210,9 @@ class Rdma:
             self._rails.clear()
 
 
-def _nearness_to(gpu: int | None) -> Callable[[Nic], tuple[int, bool]]:
+def _nearness_to(gpu: int | None) -> Callable[[Nic], nics.Closeness]:
     if gpu is None:
-        return lambda nic: (0, False)
+        return lambda nic: nics.Closeness()
     return functools.partial(nics.closeness, gpu_bus_id=_core.CudaDevice(gpu).pci_bus_id)
 
 

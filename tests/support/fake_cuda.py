@@ -25,25 +25,30 @@ ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "tests/standin/cuda"
 
 
-@functools.cache
-def library():
-    """The path of the stand-in, compiled once for each version of its sources."""
-    inputs = [*sorted(SOURCES.iterdir()), ROOT / "csrc/memory/cuda_abi.h"]
+def build_stand_in(soname, inputs, flags, aliases=()):
+    """The path of a library, compiled once for each version of its inputs."""
     version = hashlib.sha256(b"".join(map(Path.read_bytes, inputs))).hexdigest()[:12]
-    path = ROOT / "build" / f"fake-cuda-{version}" / "libcuda.so.1"
+    path = ROOT / "build" / f"stand-in-{version}" / soname
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"partial-{os.getpid()}")
         # As one unit, the standard headers are compiled only once.
         unit = "".join(f'#include "{file}"\n' for file in inputs if file.suffix == ".cc")
-        flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-pthread", "-Wl,-soname,libcuda.so.1"]
-        command = [os.environ.get("CXX", "c++"), *flags, f"-I{ROOT / 'csrc'}", "-o", partial]
-        subprocess.run([*command, "-xc++", "-"], input=unit, text=True, check=True)
-        nvml = partial.with_suffix(".nvml")
-        nvml.symlink_to(path.name)
-        nvml.replace(path.with_name("libnvidia-ml.so.1"))
+        common = ["-std=c++17", "-O1", "-shared", "-fPIC", "-pthread", f"-Wl,-soname,{soname}"]
+        command = [os.environ.get("CXX", "c++"), *common, "-o", partial, "-xc++", "-", *flags]
+        subprocess.run(command, input=unit, text=True, check=True)
+        for alias in aliases:
+            link = partial.with_suffix(".alias")
+            link.symlink_to(path.name)
+            link.replace(path.with_name(alias))
         partial.replace(path)
     return path
+
+
+@functools.cache
+def library():
+    inputs = [*sorted(SOURCES.iterdir()), ROOT / "csrc/memory/cuda_abi.h"]
+    return build_stand_in("libcuda.so.1", inputs, [f"-I{ROOT / 'csrc'}"], ["libnvidia-ml.so.1"])
 
 
 def environment(**switches):
@@ -68,7 +73,7 @@ def on_stand_in(**switches):
     def decorate(body):
         @functools.wraps(body)
         def test(**arguments):
-            _run_in_child(body, arguments, environment(**switches))
+            run_in_child(body, arguments, environment(**switches))
 
         return test
 
@@ -83,7 +88,7 @@ def on_both_drivers(body):
     def test(driver, **arguments):
         if driver == "real":
             require_gpu()
-        _run_in_child(body, arguments, environment() if driver == "stand-in" else None)
+        run_in_child(body, arguments, environment() if driver == "stand-in" else None)
 
     names = ["driver", *inspect.signature(body).parameters]
     kind = inspect.Parameter.KEYWORD_ONLY
@@ -101,7 +106,7 @@ def require_gpu():
         pytest.skip(f"needs a GPU: {problem}")
 
 
-def _run_in_child(body, arguments, variables):
+def run_in_child(body, arguments, variables):
     command = [sys.executable, "-X", "faulthandler", "-m", "tests.support.fake_cuda"]
     call = pickle.dumps((inspect.getfile(body), body.__name__, arguments))
     child = subprocess.run(
