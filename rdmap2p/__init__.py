@@ -19,12 +19,24 @@ from rdmap2p._errors import (
 from rdmap2p._report import LinkReport, NodeReport, Report
 
 if TYPE_CHECKING:
+    from rdmap2p.group.api import join, lead
+    from rdmap2p.group.holding import Offer
+    from rdmap2p.group.node import Node
+    from rdmap2p.group.pull import Pull
+    from rdmap2p.group.reads import Registration, RemoteBuffer
     from rdmap2p.weights.gate import gate_forward
 
 __version__ = "0.1.0"
 
 # Imported on first use, because a worker's start-up is part of scale-out time.
 _LAZY: dict[str, str] = {
+    "join": "rdmap2p.group.api",
+    "lead": "rdmap2p.group.api",
+    "Node": "rdmap2p.group.node",
+    "Offer": "rdmap2p.group.holding",
+    "Pull": "rdmap2p.group.pull",
+    "Registration": "rdmap2p.group.reads",
+    "RemoteBuffer": "rdmap2p.group.reads",
     "gate_forward": "rdmap2p.weights.gate",
 }
 
@@ -36,11 +48,18 @@ __all__ = [
     "LeaderLost",
     "LinkReport",
     "MismatchError",
+    "Node",
     "NodeReport",
+    "Offer",
+    "Pull",
+    "Registration",
+    "RemoteBuffer",
     "Report",
     "Timeout",
     "TransferError",
     "gate_forward",
+    "join",
+    "lead",
 ]
 
 

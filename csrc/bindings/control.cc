@@ -48,6 +48,7 @@ void bind_control(py::module_& module) {
   py::class_<Switchboard>(module, "Switchboard")
       .def(py::init<>())
       .def("add", &Switchboard::add, WithoutGil())
+      .def("set_heartbeat", &Switchboard::set_heartbeat, WithoutGil())
       .def("send", &Switchboard::send, WithoutGil())
       .def("hang_up", &Switchboard::hang_up, WithoutGil())
       .def("shutdown", &Switchboard::shutdown, WithoutGil())

@@ -12,6 +12,15 @@ namespace {
 using namespace pybind11::literals;
 using Ranges = std::vector<std::pair<uint64_t, uint64_t>>;
 
+auto rows_of(const std::vector<Traffic>& traffic) {
+  std::vector<std::tuple<NodeId, std::string, bool, std::string, uint64_t>> rows;
+  rows.reserve(traffic.size());
+  for (const Traffic& row : traffic) {
+    rows.emplace_back(row.link.peer, row.link.device, row.inbound, path_name(row.path), row.bytes);
+  }
+  return rows;
+}
+
 void bind_records(py::module_& module) {
   py::enum_<Serving>(module, "Serving")
       .value("NOTHING", Serving::kNothing)
@@ -71,6 +80,7 @@ void bind_runtime(py::module_& module) {
           },
           WithoutGil())
       .def("attach", &Runtime::attach, WithoutGil())
+      .def("detach", &Runtime::detach, WithoutGil())
       .def(
           "progress",
           [](Runtime& self, Handle handle) {
@@ -79,18 +89,15 @@ void bind_runtime(py::module_& module) {
                                    now.backlog_blocks);
           },
           WithoutGil())
+      .def(
+          "traffic", [](Runtime& self, Handle handle) { return rows_of(self.traffic(handle)); },
+          WithoutGil())
       .def("wait_held", &Runtime::wait_held, WithoutGil())
       .def(
           "close",
           [](Runtime& self, Handle handle, double grace) {
             const Tally tally = self.close(handle, grace);
-            std::vector<std::tuple<NodeId, std::string, bool, std::string, uint64_t>> rows;
-            rows.reserve(tally.traffic.size());
-            for (const Traffic& row : tally.traffic) {
-              rows.emplace_back(row.link.peer, row.link.device, row.inbound, path_name(row.path),
-                                row.bytes);
-            }
-            return std::make_pair(rows, tally.touched);
+            return std::make_pair(rows_of(tally.traffic), tally.touched);
           },
           WithoutGil())
       .def("collect", &Runtime::collect, WithoutGil())

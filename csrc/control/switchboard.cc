@@ -58,6 +58,15 @@ ChannelId Switchboard::add(int fd, double timeout, double heartbeat) {
   return last_id_;
 }
 
+void Switchboard::set_heartbeat(ChannelId id, double heartbeat) {
+  const std::lock_guard lock(mutex_);
+  const auto found = channels_.find(id);
+  if (found == channels_.end()) return;
+  found->second.heartbeat = heartbeat;
+  found->second.beat_at = after(heartbeat);
+  doorbell_.ring();
+}
+
 void Switchboard::send(ChannelId id, const std::string& message) {
   if (message.size() > kMaxMessageSize) {
     throw std::invalid_argument("a control message of " + std::to_string(message.size()) +

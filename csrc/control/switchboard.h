@@ -35,6 +35,7 @@ class Switchboard {
   /// Takes a copy of an authenticated socket. The channel closes after `timeout` seconds of
   /// silence, and says something itself at least every `heartbeat` seconds.
   ChannelId add(int fd, double timeout, double heartbeat);
+  void set_heartbeat(ChannelId id, double heartbeat);
 
   /// Never blocks, and does nothing on a closed channel. Too large a message is
   /// std::invalid_argument.

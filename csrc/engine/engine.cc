@@ -51,6 +51,11 @@ bool Engine::attach(Handle handle, LinkId link) {
   return receiver_.attach(transfers_.at(handle), link);
 }
 
+void Engine::detach(Handle handle) {
+  if (!transfer(handle).whole()) throw std::logic_error("a transfer still needs its inlets");
+  receiver_.forget(transfer(handle));
+}
+
 void Engine::stop(Handle handle) {
   Transfer& transfer = transfers_.at(handle);
   if (transfer.stopped()) return;

@@ -35,6 +35,9 @@ class Engine final : public LinkEvents {
   /// False if the link is down or in use.
   bool attach(Handle handle, LinkId link);
 
+  /// Gives back the inlets of a whole transfer, which goes on serving.
+  void detach(Handle handle);
+
   /// Closing takes three steps: stop(); wait until busy() is false, hastened by abandon(), which
   /// shuts down the links that keep it busy; close().
   void stop(Handle handle);

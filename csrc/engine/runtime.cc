@@ -55,9 +55,19 @@ bool Runtime::attach(Handle handle, LinkId link) {
   return engine_.attach(handle, link);
 }
 
+void Runtime::detach(Handle handle) {
+  const std::lock_guard lock(mutex_);
+  engine_.detach(handle);
+}
+
 Progress Runtime::progress(Handle handle) {
   const std::lock_guard lock(mutex_);
   return engine_.transfer(handle).progress();
+}
+
+std::vector<Traffic> Runtime::traffic(Handle handle) {
+  const std::lock_guard lock(mutex_);
+  return engine_.transfer(handle).traffic();
 }
 
 uint64_t Runtime::wait_held(Handle handle, uint64_t start, uint64_t stop, double seconds) {

@@ -34,7 +34,9 @@ class Runtime final : private LinkEvents {
   Handle open(TransferSpec spec);
   void follow(Handle handle, const Assignment& assignment, bool verify);
   bool attach(Handle handle, LinkId link);
+  void detach(Handle handle);
   Progress progress(Handle handle);
+  std::vector<Traffic> traffic(Handle handle);
 
   /// Waits up to `seconds` for [start, stop) to be held, or the transfer to stop. Returns the
   /// first byte that is still missing: `stop` if none is, and `start` if the transfer is closed.

@@ -1,0 +1,259 @@
+"""The thread behind a pull."""
+
+from __future__ import annotations
+
+import collections
+import concurrent.futures
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from rdmap2p import _core
+from rdmap2p._errors import InputError, TransferError
+from rdmap2p._report import Report
+from rdmap2p.group import messages as m
+from rdmap2p.group.collective import as_transfer_error, describe
+from rdmap2p.group.holding import Holding
+from rdmap2p.group.session import Ledger, Session
+from rdmap2p.group.station import Operation, Stop, Stopwatch
+from rdmap2p.weights import Destination, Manifest, Payload, TensorEntry, digests, stream_batches
+from rdmap2p.weights.payload import copy_out
+
+Batch = collections.deque[tuple[str, Any]]
+
+# One batch is with the consumer and one is arriving.
+_BATCH_BYTES = 16 << 20
+_WAKE = object()
+
+
+class Fetch:
+    """Its public fields are written by its own thread, which then notifies `wait_until`."""
+
+    def __init__(self, operation: Operation, name: str, destination: Destination, in_place: bool):
+        self.name = name
+        self.answered = False
+        self.version: int | None = None
+        self.payload: Payload | None = None
+        self.session: Session | None = None
+        self.first_byte: int | None = None  # Where the first plan starts.
+        self.holding: Holding | None = None
+        self.report: Report | None = None
+        self.ended = False
+        self.future: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self.future.set_running_or_notify_cancel()
+        self._operation = operation
+        self._station = operation.station
+        self._destination = destination
+        self._in_place = in_place
+        self._exposed = in_place
+        self._streaming = False
+        self._batch: Batch | None = None
+        self._error: BaseException | None = None
+        self._size: int | None = None
+        self._changed = threading.Condition()
+        self._settling = threading.Lock()
+        self._clock = Stopwatch()
+        self._ledger = Ledger()
+        self._delta = True
+        self._earlier: tuple[int, Payload] | None = None
+
+    def start(self, delta: bool, earlier: tuple[int, Payload] | None) -> None:
+        """`earlier` is the key and the bytes of what this node held under the name before."""
+        self._delta, self._earlier = delta, earlier
+        threading.Thread(target=self._run, name="rdmap2p-fetch", daemon=True).start()
+
+    def wait_until(self, condition: Callable[[], bool], timeout: float | None) -> bool:
+        """The end of the fetch also ends the wait. False if the time ran out."""
+        with self._changed:
+            seconds = None if timeout is None else min(timeout, 1e7)
+            return self._changed.wait_for(lambda: self.ended or condition(), seconds)
+
+    def raise_failure(self) -> None:
+        if self._error:
+            raise self._error.with_traceback(None)
+
+    def cancel(self) -> None:
+        if not self.ended:
+            self._operation.post(Stop(TransferError, f"the pull of {self.name!r} was cancelled"))
+            self.wait_until(lambda: False, None)
+
+    def settle(self, payload: Payload, entries: Sequence[TensorEntry]) -> None:
+        with self._settling:
+            self.raise_failure()
+            payload.settle(entries)
+
+    def expose(self) -> None:
+        with self._changed:
+            if self._streaming:
+                raise InputError("this pull is being streamed, so it keeps no tensors")
+            self._exposed = True
+
+    def start_streaming(self) -> bool:
+        with self._changed:
+            if self._streaming:
+                raise InputError("a pull can be streamed only once")
+            self._streaming = not self._exposed
+        self._operation.post(_WAKE)
+        return self._streaming
+
+    def next_batch(self) -> Batch | None:
+        with self._changed:
+            self.wait_until(lambda: self._batch is not None, None)
+            batch, self._batch = self._batch, None
+        if not self.ended:
+            self._operation.post(_WAKE)
+        return batch
+
+    def _announce(self, **fields: object) -> None:
+        with self._changed:
+            vars(self).update(fields)
+            self._changed.notify_all()
+
+    def _run(self) -> None:
+        try:
+            self._fetch()
+        except BaseException as error:
+            self._fail(as_transfer_error(error))
+        finally:
+            self._earlier = None
+            self._announce(ended=True)
+            self.future.set_result(None)
+
+    def _fetch(self) -> None:
+        while not isinstance(prepare := self._operation.next(), m.Prepare):
+            if isinstance(prepare, m.Waiting):
+                self._earlier = None
+                self._announce(answered=True)
+        self._size = prepare.content.size
+        self._announce(answered=True, version=prepare.version)
+        manifest = Manifest.decode(prepare.content.manifest)
+        if self._streaming or not self._receive(prepare, manifest):
+            self._stream(prepare, manifest)
+            self._operation.close()
+        self.report = self._report(None)
+
+    def _held(self, payload: Payload, prepare: m.Prepare) -> list[tuple[int, int]]:
+        wanted = prepare.content.digests or b""
+        earlier, self._earlier = self._earlier, None
+        if earlier and earlier[0] == prepare.key and earlier[1].segments != payload.segments:
+            # This very version is here already, on disk or in other memory.
+            self._ledger.modified = True
+            offset = 0
+            for segment in payload.segments:
+                copy_out(earlier[1].region, offset, segment)
+                offset += segment[2]
+            if digests(payload) == wanted:
+                return [(0, payload.manifest.size)]
+        return payload.reusable(wanted) if self._delta else []
+
+    def _receive(self, prepare: m.Prepare, manifest: Manifest) -> bool:
+        """False if the caller asked for a stream before the copy was whole."""
+        operation, content = self._operation, prepare.content
+        payload = self.payload = self._destination.bind(manifest)
+        session = Session(
+            operation,
+            self._ledger,
+            prepare.key,
+            payload.region,
+            content.block_size,
+            gpu=payload.gpu,
+            held=self._held(payload, prepare),
+            checksums=content.checksums,
+        )
+        self._announce(session=session)
+        self._station.send(m.Ready(operation.id, session.whole))
+        while not session.whole and not self._streaming:
+            session.step()
+            if session.plan and self.first_byte is None:
+                self._announce(first_byte=session.plan.first_block * content.block_size)
+        with self._changed:
+            self._exposed = not self._streaming
+        if self._streaming:
+            session.close()
+            payload.close()
+            self.payload = None
+            return False
+        self._station.send(m.Whole(operation.id))
+        payload.commit()
+        session.settle_accounts()
+        self.holding = Holding(operation, session, payload, prepare.key)
+        return True
+
+    def _stream(self, prepare: m.Prepare, manifest: Manifest) -> None:
+        operation = self._operation
+        self._station.send(m.Ready(operation.id, whole=False, relay=False))
+        plan: m.Plan | None = None
+        for start, stop, payload in stream_batches(manifest, _BATCH_BYTES):
+            plan = self._receive_range(prepare, plan, start, stop, payload.region)
+            self._announce(_batch=collections.deque(payload.tensors().items()))
+            del payload
+            while self._batch is not None and stop < manifest.tensor_bytes:
+                if isinstance(event := operation.next(), m.Plan):
+                    plan = event
+        self._station.send(m.Whole(operation.id))
+
+    def _receive_range(
+        self, prepare: m.Prepare, plan: m.Plan | None, start: int, stop: int, region: _core.Region
+    ) -> m.Plan | None:
+        """Checksums cover whole blocks, so the ends of the first and last go to scratch memory."""
+        content, size = prepare.content, prepare.content.block_size
+        first, last = start // size, -(-stop // size)
+        lengths = (start - first * size, min(last * size, content.size) - stop)
+        scratch = [ctypes.create_string_buffer(length) for length in lengths]
+        head, tail = (
+            _core.Region([(_core.HOST, ctypes.addressof(part), len(part), 0)], True)
+            for part in scratch
+        )
+        session = self.session = Session(
+            self._operation,
+            self._ledger,
+            prepare.key,
+            _core.join_regions([head, region, tail]),
+            size,
+            gpu=None,
+            serving=_core.Serving.NOTHING,
+            origin=first * size,
+            checksums=content.checksums[4 * first : 4 * last],
+        )
+        try:
+            if plan:
+                session.follow(plan)
+            while not session.whole:
+                if isinstance(event := session.step(follow=False), m.Plan):
+                    plan = event
+                    # One made before this node became a stream may name several senders.
+                    if plan.size == 2:
+                        session.follow(plan := msgspec.structs.replace(plan, first_block=0))
+            self._station.send(m.Sample(self._operation.id, (stop, 0, 0, 0), 0.0))
+        finally:
+            session.close()
+        return plan
+
+    def _report(self, error: str | None) -> Report:
+        seconds = self._clock()
+        own = self._ledger.report(
+            self._station.id,
+            verified=self._station.options.verify,
+            seconds=None if error else seconds,
+            error=error,
+        )
+        return Report(
+            ok=error is None, bytes=self._size, seconds=seconds, version=self.version, nodes=[own]
+        )
+
+    def _fail(self, error: BaseException) -> None:
+        self._operation.close()
+        if self.session:
+            self.session.close()
+        with self._settling:
+            if self.payload:
+                self.payload.close()
+            if isinstance(error, TransferError):
+                error.report = self._report(describe(error))
+                error.modified = self._in_place and self._ledger.modified
+                if error.modified:
+                    error.args = (f"{error}; this node's weights were partly overwritten",)
+            self._error = error

@@ -1,0 +1,75 @@
+"""Groups whose nodes are threads of the test's process, on loopback."""
+
+import contextlib
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import rdmap2p
+
+# Generous, because the Soft-RoCE guest is emulated.
+DEFAULTS = {"token": "secret", "timeout": 120, "failure_timeout": 30}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+def on_each(items, fn):
+    """Runs `fn` on all items at once. Returns the results, or raises the first error."""
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(fn, items))
+
+
+@contextlib.contextmanager
+def group(n, each=None, **options):
+    """Nodes 0 to n - 1 of a listed group. `each` maps ids to settings of their own."""
+    options = {**DEFAULTS, "port": free_port(), **options}
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(
+                rdmap2p.join(["127.0.0.1"] * n, id=id, **{**options, **(each or {}).get(id, {})})
+            )
+            for id in range(n)
+        ]
+
+
+def run_group(n, fn, **options):
+    with group(n, **options) as nodes:
+        return on_each(nodes, fn)
+
+
+def outcome(fn):
+    """Makes `fn` return its rdmap2p error instead of raising it."""
+
+    def call(*args):
+        try:
+            return fn(*args)
+        except rdmap2p.Error as error:
+            return error
+
+    return call
+
+
+def model(seed=0, sizes=(300_000, 1, 70_001, 4096)):
+    rng = np.random.default_rng(seed)
+    return {
+        f"layers.{i}.weight": rng.integers(1, 256, size, dtype=np.uint8)
+        for i, size in enumerate(sizes)
+    }
+
+
+def blank(weights):
+    return {name: np.zeros_like(array) for name, array in weights.items()}
+
+
+def size_of(weights):
+    return sum(array.nbytes for array in weights.values())
+
+
+def same(left, right):
+    return left.keys() == right.keys() and all(
+        np.array_equal(np.from_dlpack(left[name]), right[name]) for name in left
+    )
