@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
+# Found before PATH changes, because a half-made environment has a python3 too.
+python := $(or $(shell command -v $(PYTHON)),$(PYTHON))
 bin := $(abspath $(VENV))/bin
 pip := "$(bin)/python" -m pip --disable-pip-version-check
 pytest := "$(bin)/python" -m pytest
@@ -55,10 +57,10 @@ clean: ## remove what the other targets made, but for out/
 
 # Debian and Ubuntu leave ensurepip out of python3, so the system's pip is the second choice.
 $(VENV)/.tools:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+	@"$(python)" -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
 		{ echo 'rdmap2p needs Python 3.10 or later: choose one with make PYTHON=...' >&2; exit 1; }
-	$(PYTHON) -m venv "$(VENV)" || \
-		{ $(PYTHON) -m venv --without-pip "$(VENV)" && $(PYTHON) -m pip --python "$(bin)/python" install pip; }
+	"$(python)" -m venv "$(VENV)" || \
+		{ "$(python)" -m venv --without-pip "$(VENV)" && "$(python)" -m pip --python "$(bin)/python" install pip; }
 	$(pip) install --quiet cmake ninja pybind11 scikit-build-core
 	@touch $@
 
