@@ -19,6 +19,8 @@ from rdmap2p._errors import (
 from rdmap2p._report import LinkReport, NodeReport, Report
 
 if TYPE_CHECKING:
+    from rdmap2p.cluster.api import Cluster
+    from rdmap2p.cluster.attach import attach
     from rdmap2p.group.api import join, lead
     from rdmap2p.group.holding import Offer
     from rdmap2p.group.node import Node
@@ -37,11 +39,14 @@ _LAZY: dict[str, str] = {
     "Pull": "rdmap2p.group.pull",
     "Registration": "rdmap2p.group.reads",
     "RemoteBuffer": "rdmap2p.group.reads",
+    "Cluster": "rdmap2p.cluster.api",
+    "attach": "rdmap2p.cluster.attach",
     "gate_forward": "rdmap2p.weights.gate",
 }
 
 __all__ = [
     "AuthenticationError",
+    "Cluster",
     "Error",
     "InputError",
     "JoinError",
@@ -57,6 +62,7 @@ __all__ = [
     "Report",
     "Timeout",
     "TransferError",
+    "attach",
     "gate_forward",
     "join",
     "lead",

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 from rdmap2p._errors import InputError
 from rdmap2p.cluster.launchers.base import ChildProcess, Launcher, Process, command
+from rdmap2p.group.nodefile import NodeAddress
 
 if TYPE_CHECKING:
     from rdmap2p.cluster.config import Settings
 
-__all__ = ["ChildProcess", "Launcher", "Process", "command"]
+__all__ = ["ChildProcess", "Launcher", "NodeAddress", "Process", "command"]
 
 # Not entry points themselves: scanning the installed packages would slow every start.
 _BUILT_IN = {

@@ -1,0 +1,1 @@
+"""A cluster that stays up between commands, under a controller that serves a local socket."""

@@ -1,0 +1,1 @@
+"""One node's process: it holds models, and moves them when told to."""
