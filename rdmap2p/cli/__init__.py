@@ -11,16 +11,25 @@ from collections.abc import Sequence
 
 import rdmap2p
 from rdmap2p._errors import Error, InputError
+from rdmap2p.cli import output
 from rdmap2p.cli.output import BAD_INPUT, FAILURE, INTERRUPTED, print_error, print_json
 
 # "name": "module:function", in the order of --help. Only the one that runs is imported.
 _COMMANDS: dict[str, str] = {
+    "scale-out": "scale_out:scale_out",
+    "worker": "worker:worker",
+    "up": "standing:up",
+    "status": "standing:status",
+    "down": "standing:down",
+    "logs": "logs:logs",
+    "token": "token:token",
     "config": "config:config",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = list(sys.argv[1:] if argv is None else argv)
+    output.printed_json = False
     try:
         return _run(args)
     except KeyboardInterrupt:
@@ -36,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _fail(args: list[str], message: str, status: int) -> int:
     print_error(message)
-    if "--json" in args:
+    if "--json" in args and not output.printed_json:
         print_json({"ok": False, "error": message})
     return status
 
@@ -45,6 +54,10 @@ def _run(args: list[str]) -> int:
     if args == ["--version"]:
         print(f"rdmap2p {rdmap2p.__version__}")
         return 0
+    if args == ["worker", "--controlled"]:  # without typer: its start-up is scale-out time
+        from rdmap2p.cluster.worker.controlled import run
+
+        run()
 
     import typer
 

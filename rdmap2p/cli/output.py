@@ -11,9 +11,13 @@ BAD_INPUT = 2
 PARTIAL = 3  # some receivers have the model
 INTERRUPTED = 130
 
+printed_json = False  # so that a later error does not add a second document
+
 
 def print_json(document: object) -> None:
     """Print the one document that `--json` allows on stdout."""
+    global printed_json
+    printed_json = True
     print(json.dumps(document, indent=2), flush=True)
 
 

@@ -1,0 +1,112 @@
+"""Progress bars and tables. Names and errors are shown as text, never read as markup."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
+
+from rdmap2p._report import Report
+from rdmap2p._units import format_size
+from rdmap2p.cli.output import FAILURE, PARTIAL, SUCCESS, print_error, print_json, print_warning
+from rdmap2p.cluster.orders import OnProgress
+from rdmap2p.cluster.status import ScaleOutProgress
+
+
+@contextlib.contextmanager
+def progress_bars() -> Iterator[OnProgress]:
+    """One for each node, on stderr. Without a terminal only their last state is printed."""
+    bars = Progress(
+        TextColumn("{task.description}"),
+        BarColumn(),
+        TextColumn("{task.percentage:3.0f}% {task.fields[held]:>10} {task.fields[state]}"),
+        console=Console(stderr=True),
+        auto_refresh=False,
+        redirect_stdout=False,
+    )
+    tasks: dict[int, TaskID] = {}
+
+    def show(progress: ScaleOutProgress) -> None:
+        for id, node in progress.nodes.items():
+            if id not in tasks:
+                tasks[id] = bars.add_task(f"node {id}", total=progress.bytes, held="", state="")
+            held = node.bytes_held
+            bars.update(tasks[id], completed=held, held=format_size(held), state=node.state)
+        bars.start()
+        bars.refresh()
+
+    try:
+        yield show
+    finally:
+        if tasks:
+            bars.stop()
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Never wrapped or cut to the terminal's width, so that lines can be searched."""
+    cells = [header, *(["-" if cell is None else str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def size_or_none(size: int | None) -> str | None:
+    return None if size is None else format_size(size)
+
+
+def _print_summary(report: Report) -> None:
+    print_table(
+        ["node", "role", "result", "transport", "received", "sent", "seconds", "verified"],
+        (
+            [
+                node.id,
+                "source" if node.id in report.sources else "receiver",
+                {True: "ok", False: "FAILED", None: None}[node.ok],
+                node.transport,
+                size_or_none(node.bytes_received),
+                size_or_none(node.bytes_sent),
+                None if node.seconds is None else f"{node.seconds:.2f}",
+                {True: "yes", False: "no", None: None}[node.verified],
+            ]
+            for node in report.nodes
+        ),
+    )
+    receivers = [node for node in report.nodes if node.id not in report.sources]
+    whole = sum(bool(node.ok) for node in receivers)
+    line = f"{size_or_none(report.bytes) or 'The model'} to {whole} of {len(receivers)} receivers"
+    line += f" in {report.seconds or 0:.2f} s"
+    if report.algorithm and report.block_size:
+        line += f" ({report.algorithm}, blocks of {format_size(report.block_size)})"
+    print(line)
+    _print_fallbacks(report)
+
+
+def _print_fallbacks(report: Report) -> None:
+    """One line for each cause, however many nodes and links share it."""
+    causes: dict[str, set[int]] = {}
+    for node in report.nodes:
+        for reason in filter(None, re.split(r"; (?=node \d)", node.fallback_reason or "")):
+            about = re.fullmatch(r"node (\d+) has (.*)", reason, re.DOTALL)
+            id, cause = (int(about[1]), about[2]) if about else (node.id, reason)
+            causes.setdefault(cause, set()).add(id)
+    for cause, ids in causes.items():
+        nodes = f"node{'s' * (len(ids) > 1)} {', '.join(map(str, sorted(ids)))}"
+        print(f"Slower path for {nodes}: {cause}")
+
+
+def conclude(report: Report, error: str | None, json: bool) -> int:
+    """Print a scale-out's result, and return its exit status. `error` is why it failed."""
+    if json:
+        print_json(report.to_dict())
+    else:
+        _print_summary(report)
+    if error:
+        print_error(error)
+        return FAILURE
+    for node in report.nodes:
+        if node.ok is False:
+            print_warning(f"node {node.id} failed: {node.error}")
+    return SUCCESS if report.ok else PARTIAL

@@ -1,0 +1,162 @@
+"""`rdmap2p scale-out`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from rdmap2p._errors import InputError
+from rdmap2p.cli import options as o
+from rdmap2p.cli.display import conclude, progress_bars
+from rdmap2p.cli.output import FAILURE, print_error
+from rdmap2p.cluster import orders
+from rdmap2p.cluster.config import Settings
+from rdmap2p.cluster.controller import Controller
+from rdmap2p.cluster.record import RunRecord
+
+
+def _ids(text: str) -> list[int]:
+    ids: list[int] = []
+    for part in text.replace(",", " ").split() or [""]:
+        match = re.fullmatch(r"(\d{1,10})(?:-(\d{1,10}))?", part, re.ASCII)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not 0 < len(span) <= 1 << 16:
+            raise ValueError("list ids as in 1,2,5-7")
+        ids += span
+    return ids
+
+
+def _for_launcher(settings: Settings, order: orders.ScaleOut) -> Settings:
+    """The docker launcher mounts the folders of the model and the destination."""
+    model = order.model
+    if settings.automation.launcher == "docker":
+        from rdmap2p.weights.hub import resolve_model
+
+        model = resolve_model(model, order.include, order.exclude)
+    model = os.path.abspath(model) if os.path.exists(model) else model
+    automation = dataclasses.replace(settings.automation, model=model, dest=order.dest)
+    return dataclasses.replace(settings, automation=automation)
+
+
+def _deliver(
+    carry_out: Callable[[orders.ScaleOut, orders.OnProgress], RunRecord],
+    order: orders.ScaleOut,
+    json: bool,
+) -> int:
+    with progress_bars() as show:
+        record = carry_out(order, show)
+    return conclude(record.report, record.error, json)
+
+
+def _await_commands(controller: Controller, status: int) -> int:
+    print("Waiting for the commands to end; Ctrl-C stops them.", file=sys.stderr, flush=True)
+    with contextlib.suppress(KeyboardInterrupt):
+        for failure in controller.await_commands():
+            print_error(failure)
+            status = status or FAILURE
+    return status
+
+
+def scale_out(
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="MODEL", help="A file, a folder, a hub id or synthetic:SIZE."),
+    ] = None,
+    workers: o.Workers = None,
+    config: o.Config = None,
+    nodes: o.Nodes = None,
+    launcher: o.LauncherName = None,
+    dest: o.Dest = None,
+    include: o.Include = None,
+    exclude: o.Exclude = None,
+    command: o.Exec = None,
+    device: o.Device = None,
+    transport: o.Transport = None,
+    algorithm: o.Algorithm = None,
+    block_size: o.BlockSize = None,
+    verify: o.Verify = None,
+    sources: Annotated[
+        int | None,
+        typer.Option(metavar="K", envvar="RDMAP2P_SOURCES", help="Send from this many nodes."),
+    ] = None,
+    cluster: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", envvar="RDMAP2P_CLUSTER", help="Use this standing cluster."),
+    ] = None,
+    source_ids: Annotated[
+        str | None, typer.Option("--from", metavar="IDS", help="Send from these nodes.")
+    ] = None,
+    to: Annotated[
+        str | None, typer.Option(metavar="IDS", help="Send only to these nodes, as in 1,2,5-7.")
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option(help="What to call the model on the nodes; by default MODEL.")
+    ] = None,
+    interface: o.Interface = None,
+    timeout: o.Timeout = None,
+    failure_timeout: o.FailureTimeout = None,
+    results: o.Results = None,
+    fixed_waits: o.FixedWaits = False,
+    json: o.Json = False,
+) -> int:
+    """Put a model on every node: start workers, multicast, report, stop them.
+
+    Exits with 0 if all nodes have the model, 3 if some receivers do, 1 on failure and 2 on bad
+    input.
+    """
+    lasting = {
+        "transport": transport,
+        "interface": interface,
+        "timeout": timeout,
+        "failure_timeout": failure_timeout,
+    }
+    passing = {"device": device, "algorithm": algorithm, "block_size": block_size, "verify": verify}
+    settings = o.read_settings(config, nodes, launcher, results, **lasting, **passing)
+    if (model := o.configured_model(settings) if model is None else model) is None:
+        raise InputError("MODEL is missing; give a file, a folder, a hub id or synthetic:SIZE")
+    named = o.parse_flag("--from", source_ids, _ids)
+    if named and sources not in (None, len(named)):
+        raise InputError(f"--from names {len(named)} nodes but --sources is {sources}; drop one")
+    order = orders.scale_out(
+        model,
+        dest=settings.automation.dest if dest is None else dest,
+        include=include or (),
+        exclude=exclude or (),
+        sources=named or (1 if sources is None else sources),
+        to=o.parse_flag("--to", to, _ids),
+        name=name,
+        command=command,
+        **{key: settings.options.get(key) for key in passing},
+    )
+
+    with o.supervising():
+        if cluster is not None:
+            from rdmap2p.cluster.standing.client import Client
+
+            fixed = {"workers": workers, "nodes": nodes, "launcher": launcher, "results": results}
+            for flag, value in {**fixed, **lasting, "fixed_waits": fixed_waits or None}.items():
+                if value is not None:
+                    raise InputError(
+                        f"--{flag.replace('_', '-')} does not go with --cluster; "
+                        "give it to `rdmap2p up`"
+                    )
+            return _deliver(Client(cluster).carry_out, order, json)
+
+        controller = Controller(
+            _for_launcher(settings, order),
+            None,
+            o.worker_count(workers),
+            shareable=command is not None,
+            fixed_waits=fixed_waits,
+        )
+        with contextlib.closing(controller):
+            status = _deliver(controller.carry_out, order, json)
+            print(f"Logs: {controller.folder}", file=sys.stderr if json else sys.stdout, flush=True)
+            return _await_commands(controller, status) if command else status
