@@ -1,4 +1,4 @@
-"""A node's listening socket. Callers cost nothing but a descriptor until they have proved the secret."""
+"""A node's listening socket. A caller costs only a descriptor until it has proved the secret."""
 
 from __future__ import annotations
 

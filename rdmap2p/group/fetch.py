@@ -16,7 +16,7 @@ from rdmap2p._errors import InputError, TransferError
 from rdmap2p._report import Report
 from rdmap2p.group import messages as m
 from rdmap2p.group.collective import as_transfer_error, describe
-from rdmap2p.group.holding import Holding
+from rdmap2p.group.holding import Earlier, Holding
 from rdmap2p.group.session import Ledger, Session
 from rdmap2p.group.station import Operation, Stop, Stopwatch
 from rdmap2p.weights import Destination, Manifest, Payload, TensorEntry, digests, stream_batches
@@ -27,6 +27,13 @@ Batch = collections.deque[tuple[str, Any]]
 # One batch is with the consumer and one is arriving.
 _BATCH_BYTES = 16 << 20
 _WAKE = object()
+
+
+def _stream_plan(event: object) -> m.Plan | None:
+    """A plan made before this node became a stream may name several senders, and is no use."""
+    if isinstance(event, m.Plan) and event.size == 2:
+        return msgspec.structs.replace(event, first_block=0)
+    return None
 
 
 class Fetch:
@@ -58,10 +65,10 @@ class Fetch:
         self._clock = Stopwatch()
         self._ledger = Ledger()
         self._delta = True
-        self._earlier: tuple[int, Payload] | None = None
+        self._earlier: Earlier | None = None
 
-    def start(self, delta: bool, earlier: tuple[int, Payload] | None) -> None:
-        """`earlier` is the key and the bytes of what this node held under the name before."""
+    def start(self, delta: bool, earlier: Earlier | None) -> None:
+        """`earlier` is what this node held under the name before."""
         self._delta, self._earlier = delta, earlier
         threading.Thread(target=self._run, name="rdmap2p-fetch", daemon=True).start()
 
@@ -138,12 +145,12 @@ class Fetch:
     def _held(self, payload: Payload, prepare: m.Prepare) -> list[tuple[int, int]]:
         wanted = prepare.content.digests or b""
         earlier, self._earlier = self._earlier, None
-        if earlier and earlier[0] == prepare.key and earlier[1].segments != payload.segments:
+        if earlier and earlier.key == prepare.key and earlier.segments != payload.segments:
             # This very version is here already, on disk or in other memory.
             self._ledger.modified = True
             offset = 0
             for segment in payload.segments:
-                copy_out(earlier[1].region, offset, segment)
+                copy_out(earlier.region, offset, segment)
                 offset += segment[2]
             if digests(payload) == wanted:
                 return [(0, payload.manifest.size)]
@@ -191,8 +198,7 @@ class Fetch:
             self._announce(_batch=collections.deque(payload.tensors().items()))
             del payload
             while self._batch is not None and stop < manifest.tensor_bytes:
-                if isinstance(event := operation.next(), m.Plan):
-                    plan = event
+                plan = _stream_plan(operation.next()) or plan
         self._station.send(m.Whole(operation.id))
 
     def _receive_range(
@@ -222,11 +228,8 @@ class Fetch:
             if plan:
                 session.follow(plan)
             while not session.whole:
-                if isinstance(event := session.step(follow=False), m.Plan):
-                    plan = event
-                    # One made before this node became a stream may name several senders.
-                    if plan.size == 2:
-                        session.follow(plan := msgspec.structs.replace(plan, first_block=0))
+                if newer := _stream_plan(session.step(follow=False)):
+                    session.follow(plan := newer)
             self._station.send(m.Sample(self._operation.id, (stop, 0, 0, 0), 0.0))
         finally:
             session.close()

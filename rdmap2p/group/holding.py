@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from typing import NamedTuple
 
 from rdmap2p import _core
 from rdmap2p._errors import Error
@@ -12,42 +13,56 @@ from rdmap2p.group.options import Options, algorithm_named, checked, count
 from rdmap2p.group.session import Session
 from rdmap2p.group.station import Operation, Station
 from rdmap2p.weights import Payload, digests
+from rdmap2p.weights.payload import Segment
 
 # A published model's group is not known in advance. Its blocks suit a chain of this length.
 _EXPECTED_NODES = 10
+
+
+class Earlier(NamedTuple):
+    """The bytes of a holding that is being retired. The user may change them from then on."""
+
+    key: int
+    region: _core.Region
+    segments: list[Segment]
+    owner: Payload
 
 
 class Holding:
     """A whole copy that peers may be reading."""
 
     def __init__(self, operation: Operation, session: Session, payload: Payload, key: int):
-        self.operation = operation
-        self.key = key
-        self.payload: Payload | None = payload
+        self._operation = operation
+        self._key = key
+        self._payload: Payload | None = payload
         self._session = session
         self._lock = threading.Lock()
+
+    def earlier(self) -> Earlier | None:
+        payload = self._payload
+        return payload and Earlier(self._key, payload.region, payload.segments, payload)
 
     def retire(self, drain: bool) -> None:
         """Fences peers' reads: with `drain`, once no running fetch has only this copy to read."""
         with self._lock:
-            if self.payload is None:
+            if self._payload is None:
                 return
             try:
                 if drain:
                     self._drain()
             finally:
-                self.operation.close()
+                self._operation.close()
                 self._session.close()
-                self.payload.close()
-                self.payload = None
+                self._payload.close()
+                self._payload = None
 
     def _drain(self) -> None:
-        station = self.operation.station
-        self.operation.unread()
-        station.send(m.Drain(self.operation.id))
+        station = self._operation.station
+        self._operation.unread()
+        station.send(m.Drain(self._operation.id))
         while not station.stopped:
             with contextlib.suppress(Error):
-                if isinstance(self.operation.next(), m.Finish):
+                if isinstance(self._operation.next(), m.Finish):
                     return
 
 

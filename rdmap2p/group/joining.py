@@ -117,7 +117,7 @@ def _listen_as_leader(seat: Seat, host: str) -> socket.socket:
             if error.errno != errno.EADDRINUSE:
                 raise JoinError(
                     f"the leader cannot listen on {network.format_address((host, port))}: "
-                    f"{os.strerror(error.errno or 0)}; run node {seat.id} on the host with that address"
+                    f"{os.strerror(error.errno or 0)}; run node {seat.id} on that host"
                 ) from None
         if seat.open_group:
             continue
@@ -171,7 +171,7 @@ def become_leader(seat: Seat, options: Options) -> Membership:
 
 
 def _listen_as_member(seat: Seat, options: Options, route: str) -> tuple[socket.socket, str]:
-    """A listener, and the host that peers are to dial. `route` is this end of the way to the leader."""
+    """A listener, and the host that peers dial. `route` is this end of the way to the leader."""
     if host := _named_host(options):
         try:
             return network.listen(host if network.literal(host) else network.EVERYWHERE, 0), host
@@ -228,9 +228,9 @@ def _find_leader(
                     ) from None
                 reasons.append(error.strerror or str(error))
         if time.monotonic() >= deadline:
-            group = seat.credentials.group
+            group = seat.credentials.group and f" of group {seat.credentials.group!r}"
             raise JoinError(
-                f"no leader{f' of group {group!r}' if group else ''} answered at {seat.leader_host}, "
+                f"no leader{group} answered at {seat.leader_host}, "
                 f"port {seat.ports[0]}, within {options.timeout:g} s ({reasons[0]}); "
                 "check that it runs, with the same group name, and that no firewall is in the way"
             )

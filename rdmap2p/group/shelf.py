@@ -121,7 +121,7 @@ class Shelf:
             holding = self._take(name)
             # Asked before the old copy is given up: it may be the last of the newest version.
             station.send(m.Fetch(operation.id, name, version, least, station.options.timeout))
-            earlier = (holding.key, holding.payload) if holding and holding.payload else None
+            earlier = holding.earlier() if holding else None
             if holding:
                 holding.retire(drain=False)
             fetch.start(delta, earlier)

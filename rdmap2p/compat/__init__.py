@@ -1,0 +1,1 @@
+"""The calls of other libraries, for programs that were written against them."""

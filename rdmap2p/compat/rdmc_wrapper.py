@@ -1,0 +1,157 @@
+"""The five calls that FaaScale makes to `pyrdmc.rdmc_wrapper`, on rdmap2p's reads.
+
+Like the original it keeps one group for the process. A call that returns False logs why.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import rdmap2p
+from rdmap2p._errors import Error, InputError
+from rdmap2p.group import network
+from rdmap2p.weights.dlpack import Tensor
+
+__all__ = [
+    "wrapper_create_group",
+    "wrapper_get_mr_info_cuda_memory",
+    "wrapper_initialize",
+    "wrapper_p2p_read_async",
+    "wrapper_register_memory",
+]
+
+_log = logging.getLogger("rdmap2p")
+
+_Info = tuple[int, int, int]  # address, length, key
+_CONCURRENT_READS = 8
+
+
+@dataclass
+class _State:
+    node: rdmap2p.Node
+    ranks: list[int]
+    regions: dict[int, rdmap2p.Registration] = field(default_factory=dict)  # By address.
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    readers: ThreadPoolExecutor = field(
+        default_factory=lambda: ThreadPoolExecutor(_CONCURRENT_READS, "rdmap2p-read")
+    )
+
+
+_state: _State | None = None
+
+
+def _current() -> _State:
+    if _state is None:
+        raise InputError("call wrapper_initialize first")
+    return _state
+
+
+def _failed(call: str, error: Exception) -> bool:
+    _log.error("%s failed: %s", call, error)
+    return False
+
+
+def _tensor_at(address: int, length: int) -> Tensor:
+    if address <= 0 or length < 0:
+        raise InputError(f"{length} bytes at address {address:#x} are not memory")
+    return Tensor(None, address, None, "U8", (length,))
+
+
+def wrapper_initialize(
+    addresses: Mapping[int, tuple[str, int]], my_id: int, device_name: str | None = None
+) -> bool:
+    """Joins the nodes in `addresses`. The lowest id leads, and only its port is used."""
+    global _state
+    if _state is not None:
+        _state.readers.shutdown()
+        _state.node.close()
+        _state = None
+    nodes = {id: network.format_address(addresses[id]) for id in sorted(addresses)}
+    try:
+        _state = _State(rdmap2p.join(nodes, id=my_id, rdma_device=device_name or None), [*nodes])
+    except Error as error:
+        return _failed("wrapper_initialize", error)
+    return True
+
+
+def wrapper_create_group(sorted_ids: Sequence[int]) -> bool:
+    """Gives these nodes their ranks, and waits until as many have joined."""
+    try:
+        state = _current()
+        if unknown := set(sorted_ids) - set(state.ranks):
+            raise InputError(f"wrapper_initialize was given no address for {sorted(unknown)}")
+        state.node.wait_for_members(len(set(sorted_ids)))
+    except Error as error:
+        return _failed("wrapper_create_group", error)
+    state.ranks = list(sorted_ids)
+    return True
+
+
+def wrapper_register_memory(address: int, nbytes: int) -> bool:
+    """Lets peers read host or GPU memory, which must stay allocated until the process ends."""
+    try:
+        state = _current()
+        with state.lock:
+            earlier = state.regions.get(address)
+            if earlier and earlier.remote.size == nbytes:
+                return True
+            state.regions[address] = state.node.register(_tensor_at(address, nbytes))
+        if earlier:
+            earlier.close()
+    except Error as error:
+        return _failed("wrapper_register_memory", error)
+    return True
+
+
+def wrapper_get_mr_info_cuda_memory(address: int) -> _Info:
+    """Three unsigned 64-bit integers that name the memory registered at `address`."""
+    registration = _current().regions.get(address)
+    if registration is None:
+        raise InputError(f"no memory is registered at {address:#x}; call wrapper_register_memory")
+    return address, registration.remote.size, registration.remote.key
+
+
+def _read(state: _State, local: Sequence[int], remote: Sequence[int], rank: int) -> rdmap2p.Report:
+    (address, room, _), (_, length, key) = local, remote
+    if tuple(local) != wrapper_get_mr_info_cuda_memory(address):
+        raise InputError("local_info does not name memory that is registered on this node")
+    if not 0 <= rank < len(state.ranks):
+        raise InputError(f"source_rank is {rank}, but the group has {len(state.ranks)} nodes")
+    if length > room:
+        raise InputError(f"the remote region has {length:,} bytes and the local one only {room:,}")
+    return state.node.read((state.ranks[rank], key, length), _tensor_at(address, length))
+
+
+def wrapper_p2p_read_async(
+    local_info: Sequence[int],
+    remote_info: Sequence[int],
+    source_rank: int,
+    event: asyncio.Event,
+    loop: asyncio.AbstractEventLoop,
+) -> Future[rdmap2p.Report]:
+    """Reads a peer's whole region into a local one, and then sets `event` on `loop`.
+
+    After a failure `event` stays clear. The error is logged, given to the loop's exception
+    handler, and raised by the returned future.
+    """
+    state = _current()
+
+    def read() -> rdmap2p.Report:
+        try:
+            report = _read(state, local_info, remote_info, source_rank)
+        except Exception as error:
+            message = f"the read from rank {source_rank} failed: {error}"
+            _log.error("%s", message)
+            context = {"message": message, "exception": error}
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(loop.call_exception_handler, context)
+            raise
+        loop.call_soon_threadsafe(event.set)
+        return report
+
+    return state.readers.submit(read)
