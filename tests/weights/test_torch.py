@@ -14,33 +14,7 @@ from torch import nn
 import rdmap2p
 from rdmap2p import weights
 from tests.weights.helpers import bind, copy_range, deliver, send
-
-
-class Tiny(nn.Module):
-    def __init__(self, seed, tied=True):
-        super().__init__()
-        torch.manual_seed(seed)
-        self.lm_head = nn.Linear(8, 20, bias=False)
-        self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0) for _ in range(3)
-        )
-        self.embed = nn.Embedding(20, 8)
-        self.norm = nn.BatchNorm1d(8)
-        self.norm(torch.randn(4, 8))
-        self.register_buffer("scratch", torch.full((1,), seed), persistent=False)
-        if tied:
-            self.lm_head.weight = self.embed.weight
-        self.eval()
-
-    def forward(self, tokens):
-        hidden = self.embed(tokens)
-        for layer in self.layers:
-            hidden = layer(hidden)
-        return nn.functional.linear(self.norm(hidden), self.lm_head.weight)
-
-
-def assert_same_state(first, second):
-    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+from tests.weights.tiny import TOKENS, Tiny, assert_same_state
 
 
 def raw(tensor):
@@ -330,9 +304,6 @@ class OnDemand:
             copy_range(self.source, self.payload, entry.offset, entry.offset + entry.length)
             self.arrived.append(entry.name)
         self.payload.settle(entries)
-
-
-TOKENS = torch.tensor([1, 5, 7])
 
 
 @pytest.mark.parametrize("tied", [True, False])
