@@ -59,7 +59,7 @@ def _failed(call: str, error: Exception) -> bool:
 def _tensor_at(address: int, length: int) -> Tensor:
     if address <= 0 or length < 0:
         raise InputError(f"{length} bytes at address {address:#x} are not memory")
-    return Tensor(None, address, None, "U8", (length,))
+    return Tensor(None, address, None, "uint8", (length,))
 
 
 def wrapper_initialize(
