@@ -22,6 +22,10 @@ _COMMANDS: dict[str, str] = {
     "status": "standing:status",
     "down": "standing:down",
     "logs": "logs:logs",
+    "sweep": "sweep:sweep",
+    "report": "report:report",
+    "replay": "replay:replay",
+    "predict": "predict:predict",
     "token": "token:token",
     "config": "config:config",
 }

@@ -48,8 +48,8 @@ class _Header(msgspec.Struct):
     format: int
 
 
-def read_record(folder: Path) -> RunRecord:
-    path = folder / "run.json"
+def read_record(folder: Path, name: str = "run.json") -> RunRecord:
+    path = folder / name
     try:
         data = path.read_bytes()
         if (found := msgspec.json.decode(data, type=_Header).format) != FORMAT:

@@ -1,0 +1,103 @@
+"""`rdmap2p sweep`."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import sys
+from typing import Annotated
+
+import msgspec
+import typer
+
+from rdmap2p._errors import InputError
+from rdmap2p.cli import options as o
+from rdmap2p.cli.output import FAILURE, PARTIAL, SUCCESS, print_json
+from rdmap2p.cli.report import write_pages
+from rdmap2p.cluster.controller import choose_launcher
+from rdmap2p.cluster.launchers import create_launcher
+from rdmap2p.experiments.journal import Journal, unfinished
+from rdmap2p.experiments.plan import Plan, make_plan
+from rdmap2p.experiments.sweep import Step, run_sweep
+
+
+def sweep(
+    config: o.Config = None,
+    nodes: o.Nodes = None,
+    launcher: o.LauncherName = None,
+    results: o.Results = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the points and stop.")] = False,
+    resume: Annotated[
+        bool | None,
+        typer.Option(
+            help="Go on with an interrupted sweep of the same points (default for grids)."
+        ),
+    ] = None,
+    fixed_waits: o.FixedWaits = False,
+    json: o.Json = False,
+) -> int:
+    """Run the experiments of a config file: the doubling loop, or the grid in [Sweep].
+
+    Exits with 0 if every point succeeded, 3 if some did, 1 if none did and 2 on bad input.
+    """
+    settings = o.read_settings(config, nodes, launcher, results, search=True)
+    if not settings.files:
+        raise InputError("there is no derecho_node.cfg in this folder; give --config FILE")
+    name = choose_launcher(settings)
+    with contextlib.closing(create_launcher(name, settings)) as source:
+        plan, notes = make_plan(
+            settings, name, lambda count: len(source.nodes(count)), fixed_waits=fixed_waits
+        )
+        most = max(point.nodes for point in plan.points)
+        unused = [f"{node.id} ({node.address})" for node in source.nodes(most)[most:]]
+    resume = plan.grid if resume is None else resume
+
+    lines = [_outline(plan), *notes, f"Unused nodes: {', '.join(unused) or 'none'}"]
+    if dry_run:
+        lines += [f"{number:4}  {point}" for number, point in enumerate(plan.points, 1)]
+        if resume and (begun := unfinished(settings.results, plan)):
+            lines.append(f"Would resume {begun[0]}")
+    print("\n".join(lines), file=sys.stderr if json else sys.stdout, flush=True)
+    if dry_run:
+        if json:
+            print_json(msgspec.to_builtins(plan))
+        return SUCCESS
+
+    journal = Journal.open(settings.results, plan, resume=resume)
+    with o.supervising(), contextlib.closing(journal):
+        if journal.results:
+            _say(f"Resuming {journal.folder} after {len(journal.results)} runs")
+        try:
+            run_sweep(settings, plan, journal, _show)
+        except KeyboardInterrupt:
+            _say(f"The finished runs are in {journal.folder}; to go on, add --resume")
+            raise
+    succeeded = [result.ok for result in journal.results]
+    if json:
+        document = {"ok": all(succeeded), "folder": str(journal.folder), "results": journal.results}
+        print_json(msgspec.to_builtins(document, str_keys=True))
+    else:
+        print(f"Results and logs: {journal.folder}")
+    if plan.grid:
+        _say(f"Report: {write_pages(journal.folder)[0]}")
+    return SUCCESS if all(succeeded) else PARTIAL if any(succeeded) else FAILURE
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def _outline(plan: Plan) -> str:
+    counts = dict.fromkeys(point.nodes for point in plan.points if point.method == "rdmap2p")
+    where = f"on {', '.join(map(str, counts))} nodes ({plan.launcher} launcher)"
+    if not plan.grid:
+        return f"{len(plan.points)} experiment{'s' * (len(plan.points) > 1)} {where}"
+    return f"{len(plan.points)} points {where}; warm-ups: {plan.warmups}, repeats: {plan.repeats}"
+
+
+def _show(step: Step) -> None:
+    result = step.result
+    outcome = f"{result.phases.transfer:.3f} s" if result.ok else f"failed: {result.error}"
+    left = datetime.timedelta(seconds=round(step.seconds_left))
+    ending = f" (about {left} left)" if step.done < step.total else ""
+    _say(f"[{step.done}/{step.total}] {result.point}: {outcome}{ending}")

@@ -1,0 +1,90 @@
+"""Other ways to get a model onto the nodes, timed on the same workers. The controller's half."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rdmap2p._errors import Error
+from rdmap2p.cluster.api import Cluster
+from rdmap2p.cluster.record import Phases
+from rdmap2p.experiments.plan import Point
+from rdmap2p.experiments.results import Result
+from rdmap2p.weights import synthetic
+
+_CHUNK = 4 << 20
+
+
+def _on_all(cluster: Cluster, job: str, argument: Any) -> list[Any]:
+    """The answers of a function of jobs.py, the leader's first."""
+    ids = cluster.workers
+    answers = cluster._run_job(f"rdmap2p.experiments.jobs:{job}", argument, ids)
+    for id in ids:
+        if answers[id].error:
+            raise Error(f"node {id}: {answers[id].error}")
+    return [answers[id].value for id in ids]
+
+
+def drop_cached(cluster: Cluster, model: str) -> None:
+    """Make every node forget the pages of the model's files, so that no run warms the next."""
+    if not model.startswith(synthetic.PREFIX):
+        _on_all(cluster, "drop_cached", model)
+
+
+@contextlib.contextmanager
+def as_files(model: str, shared: Path) -> Iterator[str]:
+    """A path to read the model from. A synthetic one is a passing file of its size in `shared`."""
+    if not model.startswith(synthetic.PREFIX):
+        yield model
+        return
+    size = synthetic.synthetic_size(model)
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".model-", dir=shared))
+            with open(f"{folder}/model.bin", "wb") as file:
+                for offset in range(0, size, _CHUNK):
+                    file.write(os.urandom(min(_CHUNK, size - offset)))
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise Error(
+                f"cannot write {model} to {shared}: {error.strerror}; set shared_dir in [Sweep]"
+            ) from error
+        yield folder
+
+
+def measure(cluster: Cluster, point: Point, model: str, interface: str | None) -> Result:
+    started, status = time.time(), cluster.status()
+    if len(cluster.workers) != point.nodes:
+        raise Error(f"only {len(cluster.workers)} of {point.nodes} workers are running")
+    if point.method == "torch":
+        plans = _on_all(cluster, "prepare_torch", model)
+        # The leader's name may mean a loopback address to the leader itself, so another says.
+        meeting = {"address": plans[-1]["leader"], "port": plans[0]["port"]}
+        job = {**meeting, "model": model, "size": plans[0]["size"], "interface": interface}
+        answers = _on_all(cluster, "broadcast_with_torch", job)
+    else:
+        answers = _on_all(cluster, "read_files", model)
+    first = answers[0]
+    if any(answer["checksum"] != first["checksum"] for answer in answers):
+        raise Error("the nodes ended with different bytes")
+    return Result(
+        point=point,
+        ok=True,
+        started=started,
+        bytes=first["bytes"],
+        phases=Phases(
+            startup=cluster._startup_seconds,
+            load=first.get("load"),
+            transfer=max(answer["seconds"] for answer in answers),
+        ),
+        algorithm_used=first.get("backend"),
+        launcher=status.launcher,
+        versions=first.get("versions", {}),
+        hardware={node.id: node.hardware for node in status.nodes if node.hardware},
+    )

@@ -1,0 +1,88 @@
+"""A sweep's folder: its plan and its results so far, from which it resumes."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import time
+from pathlib import Path
+
+import msgspec
+
+from rdmap2p._errors import InputError
+from rdmap2p.experiments.plan import Plan, Point
+from rdmap2p.experiments.results import Result, read_results, summarize, write_csv
+
+RESULTS = "results.jsonl"
+_PLAN = "plan.json"
+
+
+def new_folder(results: Path, kind: str) -> Path:
+    folder = results.absolute() / f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(
+            f"cannot make a folder in {results}: {error.strerror}; choose another with --results"
+        ) from error
+    return folder
+
+
+def remaining(plan: Plan, results: list[Result]) -> dict[Point, range]:
+    """The repeats still to run. A failure ends its point."""
+    done = {
+        summary.point: plan.repeats if summary.error else len(summary.results)
+        for summary in summarize(results)
+    }
+    left = {point: range(done.get(point, 0), plan.repeats) for point in plan.points}
+    return {point: repeats for point, repeats in left.items() if repeats}
+
+
+def unfinished(results: Path, plan: Plan) -> list[Path]:
+    """The folders in which this very plan was begun and not finished, the newest first."""
+    found = []
+    for path in sorted(results.absolute().glob(f"sweep-*/{_PLAN}"), reverse=True):
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            stored = msgspec.json.decode(path.read_bytes(), type=Plan)
+            if stored == plan and remaining(plan, read_results(path.with_name(RESULTS))):
+                found.append(path.parent)
+    return found
+
+
+class Journal:
+    """One process at a time writes to a folder. Each result is on disk before the next begins."""
+
+    def __init__(self, folder: Path) -> None:
+        """Raises BlockingIOError if a running sweep has the folder."""
+        self.folder = folder
+        self._file = (folder / RESULTS).open("a+b", buffering=0)
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._file.close()
+            raise
+        except OSError:  # Lustre, for one, may be mounted without locks
+            pass
+        self.results = read_results(folder / RESULTS)
+        self._file.truncate((folder / RESULTS).read_bytes().rfind(b"\n") + 1)
+
+    @classmethod
+    def open(cls, results: Path, plan: Plan, *, resume: bool) -> Journal:
+        for folder in unfinished(results, plan) if resume else []:
+            with contextlib.suppress(BlockingIOError):
+                return cls(folder)
+        journal = cls(new_folder(results, "sweep"))
+        (journal.folder / _PLAN).write_bytes(msgspec.json.format(msgspec.json.encode(plan)) + b"\n")
+        return journal
+
+    def add(self, result: Result) -> None:
+        line = msgspec.json.encode(result) + b"\n"
+        if self._file.write(line) != len(line):
+            raise OSError(f"cannot write to {self.folder / RESULTS}; free some space and resume")
+        os.fsync(self._file.fileno())
+        self.results.append(result)
+        write_csv(self.folder / "results.csv", self.results)
+
+    def close(self) -> None:
+        self._file.close()

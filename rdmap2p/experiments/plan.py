@@ -1,0 +1,188 @@
+"""What a sweep will run: the doubling loop of [Automation], or the grid of [Sweep]."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from rdmap2p._errors import InputError
+from rdmap2p._units import format_size
+from rdmap2p.cluster.config import Section, Settings, values
+from rdmap2p.cluster.config.ini import nearest
+from rdmap2p.experiments.lists import list_of
+
+Method = Literal["rdmap2p", "one-copy", "torch", "filesystem"]
+
+_MAX_POINTS = 100_000
+_BASELINES: dict[str, Method] = {
+    "one-copy": "one-copy",
+    "torch": "torch",
+    "gloo": "torch",
+    "nccl": "torch",
+    "torch.distributed": "torch",
+    "filesystem": "filesystem",
+}
+
+
+class Point(msgspec.Struct, frozen=True, kw_only=True):
+    """One combination of settings. None means that a setting does not apply, or `auto`."""
+
+    method: Method = "rdmap2p"
+    nodes: int
+    model: str
+    algorithm: str | None = None
+    block_size: int | None = None
+    transport: str | None = None
+    device: str | None = None
+    sources: int = 1
+
+    def __str__(self) -> str:
+        parts = [self.model, f"{self.nodes} node{'s' * (self.nodes != 1)}"]
+        parts += [self.method] if self.method != "rdmap2p" else []
+        parts += filter(None, (self.algorithm, self.transport, self.device))
+        parts += [f"blocks of {format_size(self.block_size)}"] if self.block_size else []
+        parts += [f"{self.sources} sources"] if self.sources > 1 else []
+        return ", ".join(parts)
+
+
+class Plan(msgspec.Struct, kw_only=True):
+    """Stored as plan.json. A sweep resumes only an equal plan."""
+
+    format: Literal[1] = 1
+    grid: bool
+    points: list[Point]
+    warmups: int = 0
+    repeats: int = 1
+    launcher: str
+    dest: str | None = None
+    shared_dir: str | None = None
+    fixed_waits: bool = False
+    options: dict[str, Any] = {}
+
+
+def doubling(experiments: int, first: int | None, at_hand: int) -> list[int]:
+    """The node count of each run. Without `first`, the largest that lets the last run fit."""
+    growth = 1 << (experiments - 1)
+    start = first or max(at_hand // growth, 1)
+    return [start << run for run in range(experiments)]
+
+
+def _block_sizes(text: str) -> list[int | None]:
+    if re.search(r"\d,\d{3}(?!\d)(?:,\d{3}|\s*$)", text):
+        raise ValueError("write sizes without thousands separators, such as 1MiB, 4MiB")
+    joined = re.sub(r"(?<=\d) +(?=[KMGB])", "", text, flags=re.IGNORECASE)
+    return list_of(lambda item: None if item.lower() == "auto" else values.size(item))(joined)
+
+
+def _baseline(text: str) -> Method | None:
+    if text.lower() != "none" and text.lower() not in _BASELINES:
+        raise ValueError("use one-copy, torch, filesystem or none")
+    return _BASELINES.get(text.lower())
+
+
+_KEYS: dict[str, Callable[[str], Any]] = {
+    "nodes": list_of(values.count),
+    "models": list_of(str, words=False),
+    "algorithms": list_of(values.algorithm),
+    "block_sizes": _block_sizes,
+    "transports": list_of(values.transport),
+    "devices": list_of(values.device),
+    "sources": list_of(values.count),
+    "baselines": list_of(_baseline),
+    "warmups": values.integer(0, 1000),
+    "repeats": values.integer(1, 10_000),
+    "shared_dir": values.line,
+}
+_SPELLINGS = {key.removesuffix("s"): key for key in _KEYS} | {
+    "node_counts": "nodes",
+    "workers": "nodes",
+    "warm_ups": "warmups",
+}
+
+
+def _read(section: Section) -> dict[str, Any]:
+    """A misspelt key is an error here, as it would cost the user a whole sweep."""
+    entries = {}
+    for spelling, entry in section.entries.items():
+        key = _SPELLINGS.get(spelling, spelling)
+        if key not in _KEYS:
+            raise InputError(
+                f"{entry.where} is not a setting of [Sweep]; did you mean {nearest(key, _KEYS)}?"
+            )
+        if key in entries:
+            raise InputError(f"{entry.where} sets {key} again; keep one of the two")
+        entries[key] = entry
+    named = Section(section.name, entries)
+    return {key: named.get(key, parser) for key, parser in _KEYS.items() if named.entry(key)}
+
+
+def _baselines(points: Sequence[Point], methods: Sequence[Method | None]) -> list[Point]:
+    """Each baseline once for each combination of the settings that apply to it."""
+    found = []
+    for point, method in itertools.product(points, filter(None, methods)):
+        base = Point(method=method, nodes=point.nodes, model=point.model, device=point.device)
+        if method == "one-copy":
+            base = msgspec.structs.replace(base, nodes=2, transport=point.transport)
+        found += [base] if point.nodes > 1 else []
+    return list(dict.fromkeys(found))
+
+
+def make_plan(
+    settings: Settings, launcher: str, at_hand: Callable[[int | None], int], *, fixed_waits: bool
+) -> tuple[Plan, list[str]]:
+    """The plan and notes about it. `at_hand(wanted)` is how many nodes the launcher offers."""
+    automation, options = settings.automation, settings.options
+    grid = _read(settings.section("Sweep"))
+    counts = grid.get("nodes") or doubling(
+        automation.num_experiments,
+        automation.total_workers,
+        0 if automation.total_workers else at_hand(None),
+    )
+    if (have := at_hand(max(counts))) < max(counts):
+        keys = "nodes in [Sweep]" if "nodes" in grid else "num_experiments or total_workers"
+        raise InputError(
+            f"the sweep needs {max(counts)} nodes ({', '.join(map(str, counts))}), but the "
+            f"{launcher} launcher has {have}; lower {keys}, or list or allocate more nodes"
+        )
+
+    def axis(name: str, key: str) -> list[Any]:
+        listed = grid.get(key, [options.get(name)])
+        return [None if value == "auto" else value for value in listed]
+
+    axes = {
+        "model": grid.get("models", [automation.model]),
+        "device": axis("device", "devices"),
+        "transport": axis("transport", "transports"),
+        "nodes": counts,
+        "sources": grid.get("sources", [1]),
+        "algorithm": axis("algorithm", "algorithms"),
+        "block_size": axis("block_size", "block_sizes"),
+    }
+    combinations = list(itertools.islice(itertools.product(*axes.values()), _MAX_POINTS + 1))
+    if len(combinations) > _MAX_POINTS:
+        raise InputError(f"[Sweep] has more than {_MAX_POINTS} points; list fewer values")
+    every = [Point(**dict(zip(axes, each, strict=True))) for each in combinations]
+    points = [point for point in every if point.sources < max(point.nodes, 2)]
+    if not points:
+        raise InputError("no point of [Sweep] has a receiver; list more nodes or fewer sources")
+    notes = []
+    if skipped := len(every) - len(points):
+        notes.append(f"{skipped} points are left out, as their sources would leave no receiver")
+    if grid:
+        points += _baselines(points, grid.get("baselines", ["one-copy"]))
+    plan = Plan(
+        grid=bool(grid),
+        points=points,
+        warmups=grid.get("warmups", 1 if grid else 0),
+        repeats=grid.get("repeats", 3 if grid else 1),
+        launcher=launcher,
+        dest=automation.dest,
+        shared_dir=grid.get("shared_dir"),
+        fixed_waits=fixed_waits,
+        options={name: value for name, value in options.items() if name not in axes},
+    )
+    return plan, notes

@@ -1,0 +1,154 @@
+"""Playing requests against a cluster in real time. Transfers are real; serving is a stated time."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import queue
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from rdmap2p._errors import Error, InputError
+from rdmap2p.cluster.api import Cluster
+from rdmap2p.cluster.status import Hardware, ScaleOutProgress
+from rdmap2p.experiments.autoscaler import Autoscaler, Policy
+from rdmap2p.experiments.results import write_table
+
+RECORD = "replay.json"
+_TICK_SECONDS = 0.01
+_SAMPLES = 2000
+
+
+class Outcome(msgspec.Struct, kw_only=True):
+    """One replay with one algorithm. Times are seconds."""
+
+    algorithm: str
+    p50: float  # of the queueing delay
+    p90: float
+    p99: float
+    node_seconds: float
+    seconds: float
+    transfers: list[float]  # how long each scale-out took
+    samples: list[tuple[float, int, int]]  # time, replicas serving, requests waiting
+
+
+class Replay(msgspec.Struct, kw_only=True):
+    format: Literal[1] = 1
+    rdmap2p: str
+    model: str
+    workload: str
+    requests: int
+    policy: Policy
+    hardware: dict[int, Hardware]
+    outcomes: list[Outcome]
+
+    def save(self, folder: Path) -> None:
+        (folder / RECORD).write_bytes(msgspec.json.encode(self) + b"\n")
+        common = {"format": self.format, "model": self.model, "workload": self.workload}
+        common |= {"requests": self.requests, **msgspec.structs.asdict(self.policy)}
+        columns = ("algorithm", "p50", "p90", "p99", "node_seconds", "seconds")
+        rows = [common | {name: getattr(each, name) for name in columns} for each in self.outcomes]
+        write_table(folder / "replay.csv", rows)
+
+
+def percentile(values: Sequence[float], percent: int) -> float:
+    """By nearest rank, so always a value that occurred."""
+    return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
+
+
+class Pool:
+    """One model on a cluster, under a name of its own so that the user's copies are left alone."""
+
+    def __init__(self, cluster: Cluster, model: str, device: str | None) -> None:
+        self.nodes = cluster.workers
+        if len(self.nodes) < 2:
+            raise InputError("the cluster has no node to scale out to; start at least 2 workers")
+        self._cluster = cluster
+        self._name = f"replay-{os.urandom(4).hex()}"
+        self._scale_out = functools.partial(
+            cluster.scale_out, model, name=self._name, device=device, sources=self.nodes[:1]
+        )
+
+    @contextlib.contextmanager
+    def seeded(self) -> Iterator[None]:
+        """The first node alone holds the model on entry, and no node does afterwards."""
+        self._scale_out(to=self.nodes[:1])
+        try:
+            yield
+        finally:
+            with contextlib.suppress(Error):
+                self._cluster.evict(self._name)
+
+    def load(self, nodes: list[int], algorithm: str, on_whole: Callable[[int], None]) -> None:
+        def watch(progress: ScaleOutProgress) -> None:
+            for id in nodes:
+                if progress.nodes[id].state == "whole":
+                    on_whole(id)
+
+        report = self._scale_out(to=nodes, algorithm=algorithm, on_progress=watch)
+        for node in report.nodes:
+            if not node.ok:
+                raise Error(f"node {node.id} failed during the replay: {node.error}")
+        for id in nodes:
+            on_whole(id)
+
+    def evict(self, nodes: list[int]) -> None:
+        self._cluster.evict(self._name, nodes)
+
+
+def play(pool: Pool, arrivals: Sequence[float], policy: Policy, algorithm: str) -> Outcome:
+    """One change to the pool runs at a time, on a thread, while requests go on being served."""
+    scaler = Autoscaler(arrivals, pool.nodes, policy)
+    whole: queue.SimpleQueue[int] = queue.SimpleQueue()
+    transfers: list[float] = []
+    samples: list[tuple[float, int, int]] = []
+
+    def load(nodes: list[int]) -> list[int]:
+        began = time.monotonic()
+        pool.load(nodes, algorithm, whole.put)
+        transfers.append(time.monotonic() - began)
+        return []
+
+    def evict(nodes: list[int]) -> list[int]:
+        pool.evict(nodes)
+        return nodes
+
+    with pool.seeded(), ThreadPoolExecutor(1) as background:
+        change: Future[list[int]] | None = None  # gives the nodes that it released
+        start, now = time.monotonic(), 0.0
+        while scaler.end is None or now < scaler.end:
+            time.sleep(_TICK_SECONDS)
+            now = time.monotonic() - start
+            scaler.advance(now)
+            if change and change.done():
+                scaler.release(change.result(), now)
+                change = None
+            while not whole.empty():
+                scaler.serve_from(whole.get(), now)
+            scaler.advance(now)
+            if not change and (nodes := scaler.claim(now)):
+                change = background.submit(load, nodes)
+            elif not change and (nodes := scaler.retire(now)):
+                change = background.submit(evict, nodes)
+            state = scaler.replicas, scaler.waiting(now)
+            if not samples or samples[-1][1:] != state:
+                samples.append((round(now, 3), *state))
+        if change:
+            change.result()
+    return Outcome(
+        algorithm=algorithm,
+        p50=percentile(scaler.delays, 50),
+        p90=percentile(scaler.delays, 90),
+        p99=percentile(scaler.delays, 99),
+        node_seconds=scaler.node_seconds(now),
+        seconds=now,
+        transfers=transfers,
+        samples=[*samples[:: len(samples) // _SAMPLES + 1], (round(now, 3), scaler.replicas, 0)],
+    )

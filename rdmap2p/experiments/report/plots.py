@@ -1,0 +1,132 @@
+"""Drawing, with matplotlib. Every function writes one PNG."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import textwrap
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rdmap2p._errors import InputError
+from rdmap2p.experiments.report.charts import Chart
+
+if TYPE_CHECKING:
+    from rdmap2p.cluster.record import RunRecord
+    from rdmap2p.experiments.predict import Prediction
+    from rdmap2p.experiments.replay import Replay
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_MARKERS = "os^Dv"
+_STYLE = {
+    "text.parse_math": False,  # a `$` in a name is text
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "font.size": 10,
+}
+_MOST_TICKS = 12
+
+
+class NoPlots(InputError):
+    """matplotlib is not installed."""
+
+
+@contextlib.contextmanager
+def _figure(path: Path, title: str, height: float = 4.4) -> Iterator[Any]:
+    try:
+        import matplotlib
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise NoPlots("plots need matplotlib: pip install 'rdmap2p[plots]'") from error
+    style: Any = _STYLE
+    with matplotlib.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(figsize=(8.6, height), dpi=130, layout="constrained")
+        figure.suptitle(textwrap.fill(title, 88, max_lines=3), x=0.01, ha="left", fontsize=11)
+        yield figure
+        figure.savefig(path, format="png")
+
+
+def plot_chart(chart: Chart, path: Path, y_label: str = "seconds (median and range)") -> None:
+    with _figure(path, chart.title, max(4.4, 0.6 + 0.23 * len(chart.lines))) as figure:
+        axes = figure.subplots()
+        for number, (label, line) in enumerate(chart.lines.items()):
+            xs = sorted(line)
+            medians = [statistics.median(line[x]) for x in xs]
+            colour = _COLOURS[number % len(_COLOURS)]
+            style = _MARKERS[number % len(_MARKERS)] + ("--" if label in chart.dashed else "-")
+            axes.plot(xs, medians, style, color=colour, label=label, markersize=5)
+            axes.vlines(xs, [min(line[x]) for x in xs], [max(line[x]) for x in xs], color=colour)
+        if chart.limit:
+            axes.axhline(chart.limit, color="#666666", linestyle=":", label="one copy")
+        ticks = sorted({x for line in chart.lines.values() for x in line})
+        ticks = ticks[:: len(ticks) // _MOST_TICKS + 1]
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(ticks, [chart.x_format(tick) for tick in ticks])
+        axes.minorticks_off()
+        axes.set(xlabel=chart.x_label, ylabel=y_label, ylim=(0, axes.get_ylim()[1] * 1.04))
+        axes.grid(axis="y", alpha=0.25)
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def plot_predictions(
+    title: str, predictions: Mapping[tuple[str, int], Prediction], path: Path
+) -> None:
+    chart = Chart("predicted", title, "nodes", "{:g}".format)
+    for (algorithm, nodes), each in predictions.items():
+        chart.add(algorithm, nodes, [each.predicted_seconds])
+        chart.limit = each.one_copy_seconds
+    plot_chart(chart, path, "predicted seconds")
+
+
+def plot_timeline(title: str, record: RunRecord, path: Path) -> None:
+    """A lane for each node, which fills as the node gets the model."""
+    report = record.report
+    end = max([record.phases.transfer or 0, *(event.time for event in record.timeline), 1e-3])
+    with _figure(path, title, min(1.6 + 0.32 * len(report.nodes), 14)) as figure:
+        axes = figure.subplots()
+        for lane, node in enumerate(report.nodes):
+            source = node.id in report.sources
+            events = [event for event in record.timeline if event.node == node.id]
+            times = [0.0, *(event.time for event in events)]
+            shares = [float(source), *(event.bytes / (report.bytes or 1) for event in events)]
+            faults = [event.time for event in events if event.kind == "failed"]
+            if not faults:
+                times, shares = [*times, end], [*shares, shares[-1]]
+            colour = "#999999" if source else _COLOURS[bool(faults)]
+            tops = [lane + 0.4 - 0.8 * share for share in shares]
+            axes.fill_between(times, lane + 0.4, tops, color=colour, alpha=0.7, linewidth=0)
+            for time in faults:
+                axes.plot(time, lane, "X", color="#c00000", markersize=10, clip_on=False)
+                axes.annotate("failed", (time, lane), (9, -3), textcoords="offset points")
+        names = [f"node {n.id}{' (source)' * (n.id in report.sources)}" for n in report.nodes]
+        step = len(names) // 40 + 1
+        axes.set_yticks(range(0, len(names), step), names[::step])
+        axes.set(xlim=(0, end), ylim=(len(names) - 0.5, -0.5))
+        axes.set_xlabel("seconds; a lane's height is the share of the model that the node holds")
+
+
+def plot_replay(title: str, replay: Replay, path: Path) -> None:
+    with _figure(path, title, 7) as figure:
+        panels = figure.subplot_mosaic("dn;ww;rr")
+        width = 0.8 / len(replay.outcomes)
+        for number, each in enumerate(replay.outcomes):
+            colour = _COLOURS[number % len(_COLOURS)]
+            places = [group - 0.4 + (number + 0.5) * width for group in range(3)]
+            panels["d"].bar(places, [each.p50, each.p90, each.p99], width, color=colour)
+            panels["n"].bar(each.algorithm, each.node_seconds, color=colour)
+            times, replicas, waiting = zip(*each.samples, strict=True)
+            panels["w"].step(times, waiting, where="post", color=colour, label=each.algorithm)
+            panels["r"].step(times, replicas, where="post", color=colour)
+        panels["d"].set_xticks(range(3), ["p50", "p90", "p99"])
+        panels["d"].set(ylabel="queueing delay, seconds", ylim=(0, None))
+        panels["n"].set(ylabel="node-seconds")
+        panels["w"].set(ylabel="requests waiting", ylim=(0, None))
+        panels["w"].legend()
+        panels["r"].set(ylabel="replicas serving", xlabel="seconds", ylim=(0, None))
+        for name in "wr":
+            panels[name].locator_params(axis="y", integer=True)

@@ -1,0 +1,179 @@
+"""One timed run of a point, as a line of results.jsonl and a row of results.csv."""
+
+from __future__ import annotations
+
+import csv
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from rdmap2p._errors import InputError
+from rdmap2p.cluster.record import Phases, RunRecord
+from rdmap2p.cluster.status import Hardware
+from rdmap2p.experiments.plan import Point
+
+
+class Link(msgspec.Struct, frozen=True, kw_only=True):
+    """As its receiver saw it."""
+
+    sender: int
+    receiver: int
+    transport: str
+    path: str
+    device: str | None
+    bytes: int
+    fallback_reason: str | None
+
+
+class Result(msgspec.Struct, kw_only=True):
+    format: Literal[1] = 1
+    point: Point
+    repeat: int = 0
+    ok: bool
+    error: str | None = None
+    started: float  # seconds since the epoch
+    bytes: int | None = None
+    phases: Phases = msgspec.field(default_factory=Phases)
+    algorithm_used: str | None = None  # for the torch baseline, its backend
+    block_size_used: int | None = None
+    launcher: str
+    versions: dict[str, str] = {}
+    hardware: dict[int, Hardware] = {}
+    links: list[Link] = []
+    run: str | None = None  # the folder of its logs, within the sweep's
+
+
+def result_of(record: RunRecord, point: Point) -> Result:
+    report = record.report
+    problems = (f"node {node.id}: {node.error}" for node in report.nodes if not node.ok)
+    return Result(
+        point=point,
+        ok=report.ok,
+        error=record.error or "; ".join(problems) or None,
+        started=record.started,
+        bytes=report.bytes,
+        phases=record.phases,
+        algorithm_used=report.algorithm,
+        block_size_used=report.block_size,
+        launcher=record.launcher,
+        versions={"rdmap2p": record.rdmap2p},
+        hardware=record.hardware,
+        links=[
+            Link(
+                sender=link.peer,
+                receiver=node.id,
+                transport=link.transport,
+                path=link.path,
+                device=link.device,
+                bytes=link.bytes,
+                fallback_reason=node.fallback_reason,
+            )
+            for node in report.nodes
+            for link in node.links
+            if link.direction == "in"
+        ],
+    )
+
+
+def read_results(path: Path) -> list[Result]:
+    """A last line without its end was cut short by an interruption, and does not count."""
+    try:
+        *lines, _ = path.read_bytes().split(b"\n")
+    except FileNotFoundError:
+        return []
+    results = []
+    for number, line in enumerate(lines, 1):
+        try:
+            results += [msgspec.json.decode(line, type=Result)] if line.strip() else []
+        except msgspec.DecodeError as error:
+            raise InputError(
+                f"{path}:{number}: cannot read this result ({error}); "
+                "remove the line, or upgrade rdmap2p if a newer one wrote it"
+            ) from error
+    return results
+
+
+@dataclass(frozen=True)
+class Summary:
+    """All the results of one point."""
+
+    point: Point
+    results: list[Result]
+
+    @property
+    def seconds(self) -> list[float]:
+        return self.phase("transfer")
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def error(self) -> str | None:
+        return next((result.error for result in self.results if not result.ok), None)
+
+    @property
+    def paths(self) -> str:
+        links = (link for result in self.results for link in result.links)
+        return ", ".join(sorted({f"{link.transport} {link.path}" for link in links}))
+
+    def phase(self, name: str) -> list[float]:
+        """The seconds of a field of `Phases`, over the runs that succeeded."""
+        times = (getattr(result.phases, name) for result in self.results if result.ok)
+        return [seconds for seconds in times if seconds is not None]
+
+
+def summarize(results: Iterable[Result]) -> list[Summary]:
+    summaries: dict[Point, Summary] = {}
+    for result in results:
+        summaries.setdefault(result.point, Summary(result.point, [])).results.append(result)
+    return list(summaries.values())
+
+
+def describe_hardware(hardware: Hardware) -> str:
+    parts = [f"{hardware.cpus} CPUs", f"{hardware.memory / 2**30:.0f} GiB"]
+    return ", ".join([*parts, *(gpu.name for gpu in hardware.gpus), *hardware.nics])
+
+
+def _row(result: Result) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    for name, value in msgspec.structs.asdict(result).items():
+        if name == "point":
+            row |= msgspec.structs.asdict(value)
+        elif name == "phases":
+            row |= {f"{phase}_seconds": s for phase, s in msgspec.structs.asdict(value).items()}
+        else:
+            row[name] = value
+    row["versions"] = "; ".join(f"{name} {number}" for name, number in result.versions.items())
+    row["hardware"] = "; ".join(
+        f"{hardware.host} (node {id}): {describe_hardware(hardware)}"
+        for id, hardware in result.hardware.items()
+    )
+    row["links"] = "; ".join(
+        " ".join(filter(None, (f"{k.sender}>{k.receiver}", k.transport, k.path, k.device)))
+        for k in result.links
+    )
+    return row
+
+
+def write_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    """Write CSV in which a spreadsheet takes no text for a formula."""
+
+    def cell(value: object) -> object:
+        risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if risky else value
+
+    draft = path.with_name(f".{path.name}")
+    with draft.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        writer = csv.writer(file)
+        writer.writerow(rows[0] if rows else [])
+        writer.writerows(map(cell, row.values()) for row in rows)
+    draft.replace(path)
+
+
+def write_csv(path: Path, results: Iterable[Result]) -> None:
+    write_table(path, [_row(result) for result in results])

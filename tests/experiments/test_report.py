@@ -1,0 +1,157 @@
+"""Reports of made-up results whose names are awkward, read back in a real browser."""
+
+import html
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from rdmap2p._report import NodeReport, Report
+from rdmap2p.cli import main
+from rdmap2p.cluster.record import Event, Phases, RunRecord
+from rdmap2p.cluster.status import Hardware
+from rdmap2p.experiments.plan import Point
+from rdmap2p.experiments.report.charts import charts
+from rdmap2p.experiments.results import read_results, result_of, summarize
+from tests.lab import hosts
+
+MODEL = r'"><script>document.title="ran"</script> $\bad$ {{7*7}} 模型'
+HOST = "<img src=x onerror=alert(1)>"
+CAUSE = "<b>killed</b>"
+
+# Shows the report in a narrow frame, and prints what the browser made of it.
+INSPECTOR = """<iframe src="alone/report.html" width="420" onload="
+  const page = this.contentDocument;
+  const all = (selector, of) => [...page.querySelectorAll(selector)].map(of);
+  document.body.textContent = JSON.stringify({
+    title: page.title,
+    widths: all('img', image => image.naturalWidth),
+    injected: all('script, b, td img', element => element.tagName),
+    rows: all('#points tr', row => [...row.cells].map(cell => cell.innerText)),
+    text: page.body.innerText,
+    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+  })"></iframe>"""
+
+
+def record(point, seconds, failing=None):
+    ids = range(point.nodes)
+    hardware = Hardware(host=HOST, cpus=2, memory=1 << 30, free_memory=1, gpus=[], nics=[])
+    timeline = [Event(time=seconds / 2, node=id, kind="progress", bytes=500) for id in ids[1:]]
+    for id in ids[1:]:
+        if id == failing:
+            timeline.append(
+                Event(time=0.6 * seconds, node=id, kind="failed", bytes=500, detail=CAUSE)
+            )
+        else:
+            timeline.append(Event(time=seconds, node=id, kind="whole", bytes=1000))
+    nodes = [
+        NodeReport(id=id, ok=id != failing, error=CAUSE if id == failing else None) for id in ids
+    ]
+    return RunRecord(
+        rdmap2p="0",
+        started=0,
+        model=MODEL,
+        launcher="local",
+        phases=Phases(startup=1, load=0.5, transfer=seconds),
+        hardware=dict.fromkeys(ids, hardware),
+        timeline=timeline,
+        report=Report(
+            ok=failing is None,
+            bytes=1000,
+            seconds=seconds,
+            nodes=nodes,
+            sources=[0],
+            algorithm="chain",
+            block_size=point.block_size,
+        ),
+    )
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    runs = [
+        (Point(nodes=4, model=MODEL, block_size=1024), [3, 2, 7], None),
+        (Point(nodes=4, model=MODEL, block_size=4096), [5], None),
+        (Point(nodes=8, model=MODEL, block_size=1024), [1], 5),
+        (Point(nodes=2, model=MODEL, method="one-copy"), [2], None),
+        (Point(nodes=4, model=MODEL, method="filesystem"), [9], None),
+    ]
+    with (folder / "results.jsonl").open("wb") as file:
+        for number, (point, times, failing) in enumerate(runs):
+            for seconds in times:
+                made = record(point, seconds, failing)
+                result = result_of(made, point)
+                if point.block_size == 1024:
+                    result.run = str(number)
+                    (folder / result.run).mkdir(exist_ok=True)
+                    (folder / result.run / "run.json").write_bytes(msgspec.json.encode(made))
+                file.write(msgspec.json.encode(result) + b"\n")
+    assert main(["report", str(folder)]) == 0
+    return folder
+
+
+def test_charts_show_medians_beside_the_limit_and_leave_failures_out(sweep):
+    nodes, blocks = charts(summarize(read_results(sweep / "results.jsonl")))
+    assert nodes.lines == {"rdmap2p": {4: [3, 2, 7]}, "shared file system": {4: [9]}}
+    assert blocks.lines == {"rdmap2p, 4 nodes": {1024: [3, 2, 7], 4096: [5]}}
+    assert nodes.limit == blocks.limit == 2
+    names = sorted(path.stem for path in sweep.glob("*.png"))
+    assert names == ["block-size-1", "nodes-1", "timeline-1", "timeline-2"]
+
+
+@pytest.mark.lab
+def test_the_page_stands_alone_in_a_browser_and_names_stay_text(sweep, tmp_path):
+    if reason := hosts.unavailable() or (not shutil.which("chromium") and "install chromium"):
+        pytest.skip(reason)
+    (tmp_path / "alone").mkdir()
+    shutil.copy(sweep / "report.html", tmp_path / "alone")
+    (tmp_path / "inspector.html").write_text(INSPECTOR)
+    browser = ["env", f"HOME={tmp_path}", "chromium", "--headless", "--no-sandbox", "--disable-gpu"]
+    browser += ["--allow-file-access-from-files", "--dump-dom"]
+    with hosts.Lab(1) as (offline,):
+        dom = offline.run([*browser, (tmp_path / "inspector.html").as_uri()])
+    page = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
+    assert page["title"] == f"rdmap2p: {sweep.name}"
+    assert len(page["widths"]) == 4 and min(page["widths"]) > 500
+    assert (page["injected"], page["overflow"]) == ([], 0)
+    assert all(name in page["text"] for name in (MODEL, HOST, CAUSE))
+    first = dict(zip(*page["rows"][:2], strict=True))
+    assert [first[key] for key in ("Transfer", "Range", "Copies")] == [
+        "3.000",
+        "2.000 to 7.000",
+        "1.50",
+    ]
+
+
+def test_the_trace_has_a_track_for_each_node_and_marks_the_fault(sweep):
+    events = json.loads((sweep / "trace.json").read_text())["traceEvents"]
+    threads = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    assert len(threads) == (1 + 4) + (1 + 8)
+    (fault,) = (event for event in events if event["ph"] == "i")
+    assert (threads[fault["tid"]], fault["ts"]) == (f"node 5 ({HOST})", 2_100_000)
+    (span,) = (event for event in events if event["ph"] == "X" and event["tid"] == fault["tid"])
+    assert (span["ts"], span["dur"]) == (1_500_000, 600_000)
+
+
+def test_one_run_is_reported_with_tables_alone_when_matplotlib_is_missing(run, sweep, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    status, document, errors = run("report", sweep / "0", "--out", "here", "--json")
+    assert status == 0 and "rdmap2p[plots]" in errors
+    assert document["files"] == ["here/report.html", "here/trace.json"]
+    assert "7.000" in Path("here/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(None, "holds no results"), ("", "no finished run"), ('{"format":2}\n', "results.jsonl:1")],
+)
+def test_what_cannot_be_reported_names_the_cause(run, content, cause):
+    if content is not None:
+        Path("results.jsonl").write_text(content)
+    status, _, errors = run("report", ".")
+    assert status == 2 and cause in errors

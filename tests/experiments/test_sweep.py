@@ -1,0 +1,144 @@
+"""Sweeps with real workers."""
+
+import contextlib
+import csv
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from rdmap2p.cluster.launchers import command
+from rdmap2p.experiments.journal import Journal
+from rdmap2p.experiments.plan import Plan, Point
+from tests.lab import hosts
+
+pytestmark = pytest.mark.slow
+
+SIZE = 1 << 20
+
+
+def test_the_doubling_loop_starts_each_run_cold(run):
+    Path("model").mkdir()
+    Path("model/weights.bin").write_bytes(data := os.urandom(SIZE))
+    Path("derecho_node.cfg").write_text(
+        "[Automation]\nnum_experiments = 2\nmodel = model\ndest = out/{id}\nclient_wait_time = 900"
+    )
+    status, output, errors = run("sweep")
+    assert status == 0, errors
+    assert output.startswith("2 experiments on 2, 4 nodes")
+    reports = [json.loads(p.read_text()) for p in Path("experiment-res").rglob("report.json")]
+    received = sorted(
+        [node["bytes_received"] for node in report["nodes"][1:]] for report in reports
+    )
+    assert received == [[SIZE], [SIZE] * 3]
+    assert all(Path(f"out/{id}/weights.bin").read_bytes() == data for id in (1, 2, 3))
+
+
+def test_fixed_waits_are_slept(run):
+    Path("derecho_node.cfg").write_text(
+        "[Automation]\ntotal_workers = 1\nmodel = synthetic:1MiB\nclient_wait_time = 2"
+    )
+    began = time.monotonic()
+    assert run("sweep", "--fixed-waits")[0] == 0
+    assert time.monotonic() - began >= 2
+
+
+def test_a_grid_records_a_failed_point_and_goes_on(run):
+    Path("grid.cfg").write_text(
+        "[Sweep]\nnodes = 3\nmodels = =1+1.bin, synthetic:1MiB\nalgorithms = sequential\n"
+        "block_sizes = 64KiB\nbaselines = filesystem\nwarmups = 1\nrepeats = 2"
+    )
+    status, document, errors = run("sweep", "--config", "grid.cfg", "--json")
+    assert status == 3
+    assert "[2/8]" in errors and "left)" in errors and "[8/8]" in errors
+    folder = Path(document["folder"])
+    results = [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
+    assert results == document["results"]
+    assert [(r["point"]["method"], r["repeat"], r["ok"]) for r in results] == [
+        (method, repeat, ok)
+        for method in ("rdmap2p", "filesystem")
+        for repeat, ok in ((0, False), (0, True), (1, True))
+    ]
+    assert "=1+1.bin" in results[0]["error"]
+    for result in results[1:3]:
+        assert (result["algorithm_used"], result["block_size_used"]) == ("sequential", 65536)
+        links = [(k["sender"], k["receiver"], k["transport"], k["bytes"]) for k in result["links"]]
+        assert links == [(0, 1, "tcp", SIZE), (0, 2, "tcp", SIZE)]
+        assert all(result["phases"][phase] > 0 for phase in ("startup", "load", "transfer"))
+        assert len(result["hardware"]) == 3 and "rdmap2p" in result["versions"]
+    assert len(list((folder / results[1]["run"]).glob("report*.json"))) == 3  # with the warm-up
+    assert results[-1]["bytes"] == SIZE and not list(folder.glob(".model*"))
+
+    with (folder / "results.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["model"] for row in rows[:2]] == ["'=1+1.bin", "synthetic:1MiB"]
+    assert (rows[1]["format"], len(rows)) == ("1", 6)
+    assert float(rows[1]["transfer_seconds"]) == results[1]["phases"]["transfer"]
+    assert rows[1]["links"].startswith("0>1 tcp")
+    assert (folder / "report.html").exists()
+
+
+@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_sweep_loses_and_repeats_nothing(run, interruption):
+    Path("derecho_node.cfg").write_text(
+        "[Sweep]\nnodes = 2\nmodels = synthetic:1MiB\nalgorithms = chain, tree\n"
+        "baselines = none\nwarmups = 0\nrepeats = 3"
+    )
+    with subprocess.Popen(
+        command(["sweep"]),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as first:
+        assert any(line.startswith(b"[1/6]") for line in first.stderr)
+        first.send_signal(interruption)
+        first.communicate()
+    (path,) = Path("experiment-res").glob("*/results.jsonl")
+    before = path.read_bytes()
+    assert 1 <= before.count(b"\n") < 6
+    path.write_bytes(before + b'{"format":1,"poi')  # as if it had been cut in mid-line
+
+    status, document, _ = run("sweep", "--json")
+    assert status == 0
+    assert path.read_bytes().startswith(before) and path.read_bytes().count(b"\n") == 6
+    assert [(r["point"]["algorithm"], r["repeat"]) for r in document["results"]] == [
+        (algorithm, repeat) for algorithm in ("chain", "tree") for repeat in range(3)
+    ]
+    assert "Would resume" not in run("sweep", "--dry-run")[1]
+
+
+def test_only_an_idle_folder_with_the_same_plan_is_resumed(tmp_path):
+    def plan(nodes):
+        return Plan(grid=True, points=[Point(nodes=nodes, model="m")], launcher="local")
+
+    def folder_for(plan, resume=True):
+        with contextlib.closing(Journal.open(tmp_path, plan, resume=resume)) as journal:
+            return journal.folder
+
+    begun = folder_for(plan(2))
+    assert folder_for(plan(2)) == begun != folder_for(plan(3))
+    with contextlib.closing(Journal.open(tmp_path, plan(2), resume=True)):
+        assert (other := folder_for(plan(2))) != begun
+    assert folder_for(plan(2), resume=False) not in (begun, other)
+
+
+@pytest.mark.lab
+def test_the_torch_baseline_broadcasts_with_gloo(tmp_path):
+    if reason := hosts.unavailable():
+        pytest.skip(reason)
+    config = tmp_path / "torch.cfg"
+    config.write_text(
+        "[Sweep]\nnodes = 2\nmodels = synthetic:1MiB\ndevices = cpu\nbaselines = torch, one-copy\n"
+        "warmups = 0\nrepeats = 2"
+    )
+    with hosts.Lab(1) as (host,):  # torch looks up names, which must not leave the machine
+        document = json.loads(host.run(command(["sweep", "--config", config, "--json"])))
+    used = [(r["point"]["method"], r["bytes"], r["ok"]) for r in document["results"][2:]]
+    assert used == [("torch", SIZE, True)] * 2 + [("one-copy", SIZE, True)] * 2
+    result = document["results"][2]
+    assert result["algorithm_used"] == "gloo" and result["phases"]["transfer"] > 0
+    assert "torch" in result["versions"]
