@@ -21,6 +21,7 @@ _COMMANDS: dict[str, str] = {
     "up": "standing:up",
     "status": "standing:status",
     "down": "standing:down",
+    "doctor": "doctor:doctor",
     "logs": "logs:logs",
     "sweep": "sweep:sweep",
     "report": "report:report",

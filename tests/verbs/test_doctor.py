@@ -1,0 +1,64 @@
+"""`rdmap2p doctor`, as a user runs it. tests/verbs/guest has it on real libibverbs."""
+
+import pytest
+
+from rdmap2p import _core
+from rdmap2p.group.nics import list_nics
+from tests.support import fake_verbs
+from tests.support.commands import run, run_json, workspace  # noqa: F401
+
+
+@pytest.fixture
+def no_cards():
+    if list_nics() or not _core.cuda_unavailable():
+        pytest.skip("needs a machine with no RDMA card and no GPU")
+
+
+def routes(document):
+    return {p["memory"]: (p["transport"], p["path"], p["devices"]) for p in document["paths"]}
+
+
+def test_a_machine_with_neither_card_is_told_so_and_passes(no_cards):
+    assert "no RDMA card and no GPU" in run("doctor").stdout
+    found = run_json("doctor")
+    assert found["ok"] and found["no_rdma"] and found["no_gpu"] and not found["problems"]
+    assert routes(found) == {"cpu": ("tcp", "direct", [])}
+
+
+def test_settings_that_allow_no_path_fail_with_a_remedy(no_cards):
+    found = run_json("doctor", "--transport", "verbs", status=1)
+    assert not found["ok"] and "transport is verbs" in found["problems"][0]["problem"]
+
+
+def test_each_gpu_gets_its_nearest_nic_and_its_rung(tmp_path):
+    hardware = fake_verbs.environment(tmp_path / "sys", "ib:0,ib:0,down:0,locked:0")
+    found = run_json("doctor", env=hardware)
+    assert routes(found)["cuda:0"] == ("verbs", "dma-buf", ["mlx5_0"])
+    assert routes(found)["cuda:1"] == ("verbs", "dma-buf", ["mlx5_1"])
+    assert routes(found)["cpu"][::2] == ("verbs", ["mlx5_0", "mlx5_1"])
+    text = run("doctor", env=hardware).stdout
+    for part in ("InfiniBand, 400 Gbit/s, MTU 4096, LID 1", "check its cable", "/dev/infiniband"):
+        assert part in text
+
+
+@pytest.mark.parametrize(
+    "switches, route, advice",
+    [
+        ({"no_dma_buf": 1, "no_peermem": 1}, ("verbs", "staged"), "modprobe nvidia-peermem"),
+        ({"no_dma_buf": 1}, ("verbs", "peermem"), "shares a PCIe switch"),
+        ({"fail": "ibv_create_cq"}, ("tcp", "staged"), "ulimit -l unlimited"),
+    ],
+)
+def test_a_slower_path_comes_with_a_remedy(tmp_path, switches, route, advice):
+    found = run_json("doctor", env=fake_verbs.environment(tmp_path / "sys", **switches))
+    assert routes(found)["cuda:1"][:2] == route
+    assert any(advice in problem["remedy"] for problem in found["problems"])
+
+
+def test_with_a_launcher_every_node_and_link_is_checked():
+    found = run_json("doctor", "--workers", 3, "--transport", "tcp")
+    assert found["ok"] and [node["id"] for node in found["nodes"]] == [0, 1, 2]
+    assert all(routes(node["checkup"])["cpu"][0] == "tcp" for node in found["nodes"])
+    assert [(link["id"], link["transport"]) for link in found["links"]] == [(1, "tcp"), (2, "tcp")]
+    assert all(link["bytes_per_second"] > 0 for link in found["links"])
+    assert "to node 1: " in run("doctor", "--workers", 2).stdout
