@@ -1,0 +1,216 @@
+"""publish and fetch, beyond what test_conformance.py covers for each transport."""
+
+import asyncio
+import contextlib
+import threading
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import rdmap2p
+from rdmap2p.group import links
+from tests.support.groups import DEFAULTS, blank, group, model, on_each, same, size_of
+
+
+def received(report):
+    return report.nodes[0].bytes_received
+
+
+def senders(report):
+    return {link.peer for link in report.nodes[0].links if link.direction == "in"}
+
+
+@pytest.fixture
+def held_up(monkeypatch):
+    """Keeps new links from opening, so that pulls stay running until the event is set."""
+    go, dial = threading.Event(), links.Links.dial
+    waiting = threading.Semaphore(0)
+
+    def slow_dial(self, route):
+        waiting.release()
+        go.wait()
+        dial(self, route)
+
+    monkeypatch.setattr(links.Links, "dial", slow_dial)
+    go.reached = waiting.acquire
+    yield go
+    go.set()
+
+
+def test_the_first_publisher_may_leave_and_a_newcomer_reads_from_a_replica():
+    weights = model()
+    with group(3) as (leader, publisher, replica):
+        publisher.publish("m", weights)
+        replica.fetch("m").wait()
+        publisher.close()
+        with rdmap2p.join(leader=leader.address, **DEFAULTS) as newcomer:
+            pull = newcomer.fetch("m")
+            assert senders(pull.wait()) == {2} and newcomer.id == 3
+    assert same(pull.tensors, weights)
+
+
+def test_overlapping_fetches_relay_to_each_other(held_up):
+    weights = model()
+    with group(5) as (publisher, *replicas):
+        publisher.publish("m", weights)
+        pulls = []
+        for replica in replicas:
+            pulls.append(replica.fetch("m"))
+            held_up.reached()
+        held_up.set()
+        assert [senders(pull.wait()) for pull in pulls] == [{0}, {1}, {2}, {3}]
+    assert all(same(pull.tensors, weights) for pull in pulls)
+
+
+def test_several_models_move_at_once_in_all_directions():
+    models = [model(seed, sizes=[2_000_000]) for seed in range(4)]
+    with group(4) as nodes:
+        pulls = {(n.id, i): n.fetch(f"m{i}") for n in nodes for i in range(4) if i != n.id}
+        on_each(nodes, lambda node: node.publish(f"m{node.id}", models[node.id]))
+        for (_, i), pull in pulls.items():
+            assert pull.wait().ok and same(pull.tensors, models[i])
+
+
+def test_two_sources_start_at_different_chunks(held_up):
+    weights = model(sizes=[65_536] * 8)
+    with group(4) as (first, second, *replicas):
+        offer = first.publish("m", weights)
+        assert second.publish("m", dict(weights), version=offer.version).version == 1
+        pulls = []
+        for replica in replicas:
+            pulls.append(replica.fetch("m"))
+            held_up.reached()
+        held_up.set()
+        orders = [[name for name, _ in pull.as_completed()] for pull in pulls]
+    names = list(weights)
+    assert orders == [names, names[4:] + names[:4]]
+
+
+def test_a_version_never_changes_and_a_refusal_keeps_the_offer():
+    weights = model()
+    with group(2) as (publisher, replica):
+        publisher.publish("m", weights, version=5)
+        with pytest.raises(rdmap2p.InputError, match="other content"):
+            publisher.publish("m", model(1), version=5)
+        assert replica.fetch("m", version=5).wait().version == 5
+        assert publisher.publish("m", model(1)).version == 6
+        assert publisher.fetch("m", version=5).wait().ok
+
+
+def test_a_fetch_waits_for_its_version_up_to_its_deadline():
+    with group(2, each={1: {"timeout": 0.5}}) as (publisher, replica):
+        publisher.publish("m", model())
+        with pytest.raises(rdmap2p.Timeout, match=r"version 2 or later.*'m' version 1"):
+            replica.fetch("m", min_version=2).wait()
+
+
+def test_running_out_of_time_does_not_cancel_but_cancel_does(held_up):
+    weights = model()
+    into = blank(weights)
+    with group(3) as (publisher, patient, hasty):
+        publisher.publish("m", weights)
+        cancelled, pull = hasty.fetch("m", into=into), patient.fetch("m")
+        for wait in (lambda: pull.wait(timeout=0.05), lambda: pull.wait_for("layers", 0.05)):
+            with pytest.raises(TimeoutError):
+                wait()
+        cancelled.cancel()
+        held_up.set()
+        assert pull.wait().ok
+        with pytest.raises(rdmap2p.TransferError, match="cancelled") as failure:
+            cancelled.wait_for("layers.0")
+    assert not failure.value.modified and not any(array.any() for array in into.values())
+
+
+def test_wait_for_matches_whole_components():
+    weights = {"layers.10.w": np.ones(4), "layers.2.w": np.ones(5)}
+    with group(2) as (publisher, replica):
+        publisher.publish("m", weights)
+        pull = replica.fetch("m")
+        pull.wait_for("layers.10.")
+        assert np.from_dlpack(pull.tensors["layers.10.w"]).sum() == 4
+        with pytest.raises(rdmap2p.InputError, match=r"layers\.1'"):
+            pull.wait_for("layers.1")
+
+
+def test_pulls_can_be_awaited_and_cancelled_from_asyncio():
+    async def main(publisher, replica):
+        never = replica.fetch("never")
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(never, 0.05)
+        assert never.done()
+        pull = replica.fetch("m")
+        await asyncio.to_thread(publisher.publish, "m", model())
+        return await pull
+
+    with group(2) as nodes:
+        assert asyncio.run(main(*nodes)).ok
+
+
+def test_weights_that_change_while_served_are_never_delivered_unless_copied():
+    weights = model()
+    with group(2) as (publisher, replica):
+        publisher.publish("live", weights)
+        publisher.publish("copied", weights, copy=True)
+        weights["layers.0.weight"][100_000] ^= 1
+        with pytest.raises(rdmap2p.TransferError, match="changed while"):
+            replica.fetch("live").wait()
+        pull = replica.fetch("copied")
+        assert pull.wait().ok and same(pull.tensors, model())
+
+
+@pytest.mark.parametrize("leave", ["unpublish", "close"])
+@pytest.mark.parametrize("holder", [0, 1])
+def test_the_last_holder_lets_running_fetches_finish(held_up, leave, holder):
+    weights = model()
+    with group(3) as nodes:
+        nodes[holder].publish("m", weights)
+        pull = nodes[2].fetch("m")
+        held_up.reached()
+        threading.Timer(0.3, held_up.set).start()
+        nodes[holder].unpublish("m") if leave == "unpublish" else nodes[holder].close()
+        weights["layers.0.weight"][:] = 0
+        assert pull.wait().ok and same(pull.tensors, model())
+
+
+def test_the_last_holder_may_fetch_again_and_a_lower_tier_loads_locally(tmp_path):
+    weights = model()
+    save_file(weights, tmp_path / "model.safetensors")
+    into = blank(weights)
+    with group(2) as (other, node):
+        node.publish("m", tmp_path)
+        for _ in range(2):
+            report = node.fetch("m", into=into).wait()
+            assert (report.version, received(report)) == (1, 0) and same(into, weights)
+        (tmp_path / "model.safetensors").unlink()
+        assert received(other.fetch("m").wait()) == size_of(weights)
+
+
+def test_a_mismatch_surfaces_from_wait_and_delta_can_be_turned_off():
+    weights = model()
+    with group(2) as (publisher, replica):
+        publisher.publish("m", weights)
+        with pytest.raises(rdmap2p.MismatchError, match="other"):
+            replica.fetch("m", into={"other": np.zeros(1)}).wait()
+        assert received(replica.fetch("m", into=model(), delta=False).wait()) == size_of(weights)
+
+
+def test_a_stream_that_is_left_early_ends_its_pull():
+    with group(2) as (publisher, replica):
+        pull = replica.fetch("m")
+        stream = pull.stream()
+        publisher.publish("m", model(sizes=[9 << 20] * 6))
+        with contextlib.closing(stream):
+            assert next(stream)[0] == "layers.0.weight"
+        with pytest.raises(rdmap2p.TransferError, match="cancelled"):
+            pull.wait()
+
+
+def test_an_offer_that_is_withdrawn_cannot_be_waited_for():
+    with group(1) as (node,):
+        offer = node.publish("m", model())
+        with pytest.raises(rdmap2p.Timeout):
+            offer.wait(timeout=0.05)
+        node.unpublish("m")
+        with pytest.raises(rdmap2p.Error, match="withdrawn"):
+            offer.wait()
