@@ -1,0 +1,76 @@
+"""The source or the leader goes."""
+
+import signal
+
+import numpy as np
+import pytest
+
+from rdmap2p import LeaderLost
+from tests.faults.troupe import FAILURE_TIMEOUT, SIZE, entry, senders
+
+either_way = pytest.mark.parametrize(
+    "number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"]
+)
+
+
+def test_a_receiver_that_is_whole_replaces_the_source(troupe, proxy):
+    group = troupe(3, algorithm="chain")
+    between = proxy(group[0], group[2])
+    between.flowing.clear()
+    group.broadcast(source=1)
+    group[0].reach(1)
+    assert not group[2].memory.any()
+    group[1].signal(signal.SIGKILL)
+    between.flowing.set()
+    group.finish([0, 2], failed=[1])
+
+
+@either_way
+def test_a_fetch_carries_on_from_a_node_that_fetched_earlier(troupe, number):
+    group = troupe(4, failure_timeout=FAILURE_TIMEOUT)
+    group[1].memory[:] = group.model
+    group[1].call("publish")
+    group[2].call("fetch")
+    group[3].start("fetch")
+    group[0].start("fetch")
+    group[3].reach(0.2)
+    group[1].signal(number)
+    reports = {id: group.finish([id]) for id in (0, 3)}
+    assert all(entry(report, id).bytes_received == SIZE for id, report in reports.items())
+    assert any(1 in senders(report, id) for id, report in reports.items())
+
+
+@either_way
+def test_without_a_whole_copy_every_node_raises_and_the_group_lives(troupe, number):
+    group = troupe(4, failure_timeout=FAILURE_TIMEOUT)
+    group.broadcast(source=2)
+    group[0].reach(0.3)
+    group[2].signal(number)
+    for id in (0, 1, 3):
+        error = group[id].failure()
+        assert "node 2" in str(error) and not entry(error.report, 2).ok
+        assert error.modified and "partly overwritten" in str(error)
+    group.carry_on([0, 1, 3], source=3)
+
+
+def test_a_source_lost_before_any_block_leaves_the_weights_as_they_were(troupe):
+    group = troupe(3)
+    group.broadcast([0, 1], source=2)
+    group[2].signal(signal.SIGKILL)
+    for id in (0, 1):
+        error = group[id].failure()
+        assert "node 2" in str(error)
+        assert not error.modified and not group[id].memory.any()
+
+
+@either_way
+def test_when_the_leader_is_lost_only_whole_nodes_return(troupe, number):
+    group = troupe(4, failure_timeout=FAILURE_TIMEOUT)
+    group.broadcast(source=1)
+    group.strike(0, 0.3, number)
+    for id in (2, 3):
+        assert group[id].failure(LeaderLost).modified
+        assert not np.array_equal(group[id].memory, group.model)
+    assert not group[1].outcome().ok
+    with pytest.raises(LeaderLost):
+        group[1].call("broadcast", 1)

@@ -1,0 +1,51 @@
+"""Hosts with a link rate, one of which is slow or cut off."""
+
+import pytest
+
+from rdmap2p import LeaderLost
+from tests.faults.troupe import FAILURE_TIMEOUT, entry
+from tests.lab import hosts as lab
+
+pytestmark = pytest.mark.lab
+
+MBIT = 100
+SIZE = 24 << 20
+EVERYONE = range(5)
+
+
+@pytest.fixture
+def hosts(cleanup):
+    if reason := lab.unavailable():
+        pytest.skip(reason)
+    return cleanup.enter_context(lab.Lab(len(EVERYONE), mbit=MBIT))
+
+
+@pytest.fixture
+def group(hosts, troupe):
+    settings = {"block_size": None, "window": None, "failure_timeout": FAILURE_TIMEOUT}
+    return troupe(len(hosts), size=SIZE, hosts=hosts, transport="tcp", **settings)
+
+
+def test_a_healthy_group_keeps_its_plan(group):
+    group.broadcast()
+    report = group.finish(EVERYONE)
+    assert [node.bytes_sent for node in report.nodes] == [SIZE] * 4 + [0]
+
+
+@pytest.mark.parametrize("slow", [1, 2])
+def test_a_slow_host_stops_relaying_and_finishes_last(hosts, group, slow):
+    hosts[slow].shape(MBIT / 4)
+    group.broadcast()
+    report = group.finish(EVERYONE)
+    assert entry(report, slow).bytes_sent < SIZE / 2
+    assert max(report.nodes, key=lambda node: node.seconds).id == slow
+
+
+def test_a_relay_is_cut_off(hosts, group):
+    group.broadcast()
+    group[2].reach(0.4)
+    hosts[2].cut()
+    assert group[2].failure(LeaderLost).modified
+    report = group.finish([0, 1, 3, 4], failed=[2])
+    assert "silent" in entry(report, 2).error
+    assert {entry(report, id).bytes_received for id in (1, 3, 4)} == {SIZE}
