@@ -39,6 +39,7 @@ void bind_cuda(py::module_& module) {
   module.def("cuda_unavailable", &cuda::unavailable, WithoutGil());
   module.def("cuda_device_count", &cuda::device_count, WithoutGil());
   module.def("cuda_free_memory", &cuda::free_memory, WithoutGil());
+  module.def("cuda_device_of", &cuda::device_of, WithoutGil());
   module.def("cuda_buffer_id", &cuda::buffer_id);
   module.def("cuda_checksum_fallback", &cuda::checksum_fallback, WithoutGil());
 

@@ -82,6 +82,18 @@ uint64_t free_memory(int device) {
   return free;
 }
 
+std::optional<int> device_of(uint64_t address) {
+  // Starting the driver takes long, and a process that never loaded it has no GPU memory.
+  if (!driver_in_process()) return std::nullopt;
+  const auto& query = driver().cuPointerGetAttribute;
+  int type = 0;
+  const abi::Result known = query.attempt(&type, abi::kPointerMemoryType, address);
+  if (known != abi::kSuccess || type != abi::kMemoryOnDevice) return std::nullopt;
+  int device = 0;
+  query(&device, abi::kPointerDevice, address);
+  return device;
+}
+
 uint64_t buffer_id(int device, uint64_t address) {
   const Context context(device);
   uint64_t id = 0;

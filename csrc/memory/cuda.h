@@ -36,6 +36,9 @@ const DeviceInfo& device_info(int device);
 
 uint64_t free_memory(int device);
 
+/// The GPU that holds a bare address, if any. Pinned host memory has none.
+std::optional<int> device_of(uint64_t address);
+
 /// The allocation that an address lies in.
 struct Allocation {
   uint64_t base = 0;

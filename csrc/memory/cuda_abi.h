@@ -21,10 +21,13 @@ using Handle = void*;  // A context, stream, module or function.
   X(kDeviceFlushOptions, 117, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)  \
   X(kDeviceWritesOrdering, 118, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)     \
   X(kDeviceDmaBuf, 124, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)                           \
+  X(kPointerMemoryType, 2, CU_POINTER_ATTRIBUTE_MEMORY_TYPE)                             \
   X(kPointerSyncMemops, 6, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS)                             \
   X(kPointerBufferId, 7, CU_POINTER_ATTRIBUTE_BUFFER_ID)                                 \
   X(kPointerManaged, 8, CU_POINTER_ATTRIBUTE_IS_MANAGED)                                 \
+  X(kPointerDevice, 9, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)                              \
   X(kPointerRdma, 15, CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE)                   \
+  X(kMemoryOnDevice, 2, CU_MEMORYTYPE_DEVICE)                                            \
   X(kFlushFromHost, 1, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST)                      \
   X(kFlushCurrentContext, 0, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX)         \
   X(kFlushToOwner, 100, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER)                        \

@@ -5,6 +5,8 @@
 namespace rdmap2p::cuda {
 namespace {
 
+constexpr const char* kLibrary = "libcuda.so.1";
+
 std::string describe(const Driver& api, abi::Result result, const char* call) {
   const char* name = nullptr;
   api.cuGetErrorName.attempt(result, &name);
@@ -13,7 +15,7 @@ std::string describe(const Driver& api, abi::Result result, const char* call) {
 }
 
 std::optional<std::string> load(Driver& api) {
-  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  void* library = dlopen(kLibrary, RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) return "no NVIDIA driver was found (libcuda.so.1)";
 #define RDMAP2P_LOAD(symbol, ...) \
   api.symbol.address = reinterpret_cast<decltype(api.symbol.address)>(dlsym(library, #symbol));
@@ -50,6 +52,12 @@ const Driver& driver() {
     return api;
   }();
   return *loaded;
+}
+
+bool driver_in_process() {
+  void* library = dlopen(kLibrary, RTLD_LAZY | RTLD_NOLOAD);
+  if (library != nullptr) dlclose(library);
+  return library != nullptr;
 }
 
 int Driver::handle(int device) const {

@@ -47,6 +47,9 @@ struct Driver : abi::Functions {
 /// Loaded once and never unloaded. Never throws.
 const Driver& driver();
 
+/// Whether anything in this process has loaded the library.
+bool driver_in_process();
+
 /// Makes a GPU's primary context, the one that PyTorch and CuPy use, current on this thread.
 class Context {
  public:

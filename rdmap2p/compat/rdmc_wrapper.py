@@ -13,6 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import rdmap2p
+from rdmap2p import _core
 from rdmap2p._errors import Error, InputError
 from rdmap2p.group import network
 from rdmap2p.weights.dlpack import Tensor
@@ -59,7 +60,7 @@ def _failed(call: str, error: Exception) -> bool:
 def _tensor_at(address: int, length: int) -> Tensor:
     if address <= 0 or length < 0:
         raise InputError(f"{length} bytes at address {address:#x} are not memory")
-    return Tensor(None, address, None, "uint8", (length,))
+    return Tensor(None, address, _core.cuda_device_of(address), "uint8", (length,))
 
 
 def wrapper_initialize(

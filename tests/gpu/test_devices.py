@@ -10,7 +10,7 @@ import rdmap2p
 from rdmap2p import _core
 from rdmap2p.weights.arena import Arena
 from rdmap2p.weights.devices import list_gpus, resolve_device
-from tests.support.device_array import DeviceArray, download
+from tests.support.device_array import DeviceArray, context, cuda_result, download
 from tests.support.fake_cuda import counter, on_both_drivers, on_stand_in
 
 MIB = 1 << 20
@@ -108,3 +108,18 @@ def test_attaching_needs_the_same_gpu():
     fd, description = arena.share()
     with pytest.raises(rdmap2p.InputError, match=r"ee07, which this process cannot see"):
         Arena.attach(fd, description.replace(b"ee00", b"ee07"))
+
+
+@on_both_drivers
+def test_a_bare_address_tells_its_gpu():
+    host = np.zeros(8)
+    assert _core.cuda_device_of(host.ctypes.data) is None
+    with open("/proc/self/maps") as maps:
+        assert "libcuda" not in maps.read()
+    last = _core.cuda_device_count() - 1
+    for kind in ("plain", "mapped"):
+        array = DeviceArray(host, gpu=last, kind=kind)
+        assert _core.cuda_device_of(array.address + 3) == last
+    with context(0):
+        pinned = cuda_result("cuMemHostAlloc", 4096, 0)
+    assert _core.cuda_device_of(pinned) is _core.cuda_device_of(host.ctypes.data) is None

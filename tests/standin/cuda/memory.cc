@@ -199,10 +199,18 @@ int cuMemGetAddressRange_v2(uint64_t* base, size_t* size, uint64_t address) {
 }
 
 int cuPointerGetAttribute(void* value, int attribute, uint64_t address) {
-  CUDA_CALL(true, {
+  CUDA_CALL(false, {
+    if (attribute == abi::kPointerMemoryType && is_pinned(pointer(address), 1)) {
+      *static_cast<int*>(value) = 1;
+      return kSuccess;
+    }
     const Allocation* found = allocation_at(address);
     if (found == nullptr) return kInvalidValue;
-    if (attribute == abi::kPointerBufferId) {
+    if (attribute == abi::kPointerMemoryType) {
+      *static_cast<int*>(value) = abi::kMemoryOnDevice;
+    } else if (attribute == abi::kPointerDevice) {
+      *static_cast<int*>(value) = found->backing->device;
+    } else if (attribute == abi::kPointerBufferId) {
       *static_cast<uint64_t*>(value) = found->id;
     } else if (attribute == abi::kPointerManaged) {
       *static_cast<unsigned*>(value) = found->kind == Allocation::kManaged ? 1 : 0;
