@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+GPU_EXTRA ?= cuda13
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 # Found before PATH changes, because a half-made environment has a python3 too.
@@ -34,9 +35,12 @@ test: dependencies build ## run every test that this machine can, and name the r
 test-quick: dependencies build ## run the tests that need no root, no download and little time
 	$(pytest) -m 'not (gpu or lab or model or slow)' $(PYTEST_ARGS)
 
-test-gpu: dependencies build ## run the tests that need a real GPU
+test-gpu: dependencies build ## run the tests that need a real GPU, then the GPU benchmark
 	@nvidia-smi --list-gpus || { echo 'make test-gpu needs an NVIDIA GPU and its driver' >&2; exit 1; }
+	"$(bin)/python" .ci/requirements.py $(GPU_EXTRA) > $(VENV)/gpu-requirements.txt
+	$(pip) install --quiet --requirement $(VENV)/gpu-requirements.txt
 	$(pytest) -m gpu $(PYTEST_ARGS)
+	$(GPU_LAUNCH) "$(bin)/python" experiments/gpu_benchmark.py $(BENCHMARK_ARGS)
 
 lint: dependencies ## run ruff, mypy, shellcheck, clang-format and clang-tidy
 	.ci/lint

@@ -1,0 +1,189 @@
+#!/usr/bin/env python3
+"""Measure rdmap2p between GPUs: staged TCP beside host memory, and RDMA beside NCCL.
+
+Under srun or torchrun each task is a node. Otherwise it starts its nodes on this machine.
+Exit status: 0 no target is missed; 1 one is, or a run failed; 2 bad usage.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+from harness.results import Figure, Results, Row, describe_machine, figure, print_row
+
+import rdmap2p
+from rdmap2p.group.environment import Placement, from_environment
+from rdmap2p.weights import Allocate, format_size, open_model, parse_size
+from rdmap2p.weights.devices import list_gpus, resolve_device
+from rdmap2p.weights.synthetic import describe_synthetic
+
+STAGED_TARGET = 0.9
+# The RDMA target is for this many nodes and bytes, on 400 Gbit/s and PCIe 5.
+RDMA_NODES, RDMA_SIZE, RDMA_SECONDS = 8, parse_size("26GB"), 0.6
+LOCAL_SIZE = parse_size("4GiB")
+
+
+class Bench:
+    """One node's part. Every node takes the same steps, and the source's clock counts."""
+
+    def __init__(self, place: Placement, args: argparse.Namespace) -> None:
+        self.place, self.args = place, args
+        self.gpus = list_gpus()
+        local_rank = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or "0"
+        self.gpu = int(local_rank) % len(self.gpus)
+        self.device = f"cuda:{self.gpu}"
+
+    def join(self, transport: str) -> rdmap2p.Node:
+        group = f"{self.place.group}-{transport}"
+        return rdmap2p.join(group=group, transport=transport, device=self.device)
+
+    def weights(self, size: int, device: str) -> Mapping[str, object]:
+        if self.place.id == 0:
+            return open_model(f"synthetic:{size}", device=device).tensors()
+        return Allocate(device).bind(describe_synthetic(size)[0]).tensors()
+
+    def timed(self, barrier: Callable[[], object], work: Callable[[], object]) -> list[float]:
+        """Leaves out the first run, which makes the connections and registrations."""
+        samples = []
+        for _ in range(1 + self.args.repeats):
+            barrier()
+            start = time.perf_counter()
+            work()
+            samples.append(time.perf_counter() - start)
+        return samples[1:]
+
+    def broadcasts(self, node: rdmap2p.Node, size: int, device: str) -> tuple[list[float], str]:
+        """Their times, and the paths that they took."""
+        weights, reports = self.weights(size, device), []
+        samples = self.timed(lambda: meet(node), lambda: reports.append(node.broadcast(weights)))
+        if not all(report.ok for report in reports):
+            raise rdmap2p.TransferError("a node failed during the benchmark")
+        links = (link for each in reports[-1].nodes for link in each.links)
+        return samples, ", ".join(sorted({f"{link.transport} {link.path}" for link in links}))
+
+    def staged(self) -> Row:
+        size = min(self.args.size, LOCAL_SIZE)
+        with self.join("tcp") as node:
+            host, _ = self.broadcasts(node, size, "cpu")
+            gpu, _ = self.broadcasts(node, size, self.device)
+        ratios = [np.median(host).item() / seconds for seconds in gpu]
+        figures = [
+            figure("host to host", "GB/s", [size / seconds / 1e9 for seconds in host]),
+            figure("GPU to GPU", "GB/s", [size / seconds / 1e9 for seconds in gpu]),
+            figure("GPU rate over host rate", "", ratios, at_least=STAGED_TARGET),
+        ]
+        return Row(name="staged-tcp", work=self.describe(size, "TCP"), figures=figures)
+
+    def rdma(self) -> Row:
+        size = self.args.size
+        with self.join("auto") as node:
+            if without := [each for each in meet(node).nodes if each.transport != "verbs"]:
+                reason = without[0].fallback_reason or "it used TCP"
+                return Row(name="rdma", work=f"not run, as node {without[0].id} says: {reason}")
+            samples, paths = self.broadcasts(node, size, self.device)
+        judged = (len(self.place.nodes), size) == (RDMA_NODES, RDMA_SIZE)
+        seconds = figure("rdmap2p", "s", samples, at_most=RDMA_SECONDS if judged else None)
+        return Row(name="rdma", work=self.describe(size, paths), figures=[seconds])
+
+    def nccl(self) -> Row:
+        if self.args.skip_nccl:
+            return Row(name="nccl", work=f"not run: {self.args.skip_nccl}")
+        work = self.describe(self.args.size, "NCCL's own choice of path, as one tensor")
+        return Row(name="nccl", work=work, figures=[self.time_nccl()])
+
+    def time_nccl(self) -> Figure:
+        import torch
+        import torch.distributed as dist
+
+        os.environ.setdefault("MASTER_ADDR", self.place.nodes[0].address)
+        os.environ.setdefault("MASTER_PORT", "29500")
+        torch.cuda.set_device(self.gpu)
+        dist.init_process_group("nccl", rank=self.place.id, world_size=len(self.place.nodes))
+        weights = torch.ones(self.args.size, dtype=torch.uint8, device=self.device)
+        token = torch.zeros(1, device=self.device)
+
+        def barrier() -> None:
+            dist.all_reduce(token)
+            torch.cuda.synchronize()
+
+        def broadcast() -> None:
+            dist.broadcast(weights, 0)
+            barrier()  # NCCL's source returns before the last receiver is whole
+
+        samples = self.timed(barrier, broadcast)
+        dist.destroy_process_group()
+        return figure("NCCL", "s", samples)
+
+    def describe(self, size: int, path: str) -> str:
+        nodes, gpu = len(self.place.nodes), self.gpus[self.gpu].name
+        return f"{format_size(size)} among {nodes} nodes ({gpu}) over {path}"
+
+    def rows(self) -> Iterator[Row]:
+        for measure in (self.staged, self.rdma, self.nccl):
+            start = time.monotonic()
+            row = measure()
+            row.seconds = time.monotonic() - start
+            yield row
+
+
+def meet(node: rdmap2p.Node) -> rdmap2p.Report:
+    return node.broadcast({"token": np.zeros(1)})
+
+
+def run_node(place: Placement, args: argparse.Namespace) -> int:
+    results = Results(arguments=sys.argv[1:], options={}, shrink=1, machine=describe_machine())
+    for row in Bench(place, args).rows():
+        if place.id == 0:
+            print_row(row)
+            results.rows.append(row)
+            if args.json:
+                results.write(args.json)
+    return 0 if all(row.ok for row in results.rows) else 1
+
+
+def start_nodes(args: argparse.Namespace) -> int:
+    """Runs this script again for each node, with the variables that torchrun would set."""
+    command = [sys.executable, __file__, *sys.argv[1:], f"--size={args.size}"]
+    if len(list_gpus()) < args.nodes:
+        command.append("--skip-nccl=NCCL needs a GPU for each node")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    job = {"WORLD_SIZE": str(args.nodes), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    nodes = [
+        subprocess.Popen(command, env=os.environ | job | {"RANK": rank, "LOCAL_RANK": rank})
+        for rank in map(str, range(args.nodes))
+    ]
+    return 1 if any([node.wait() for node in nodes]) else 0  # noqa: C419 (wait for them all)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--size", type=parse_size, help="of the weights (default: 26GB in a job, else 4GiB)")
+    add("--nodes", type=int, default=2, help="to start on this machine, outside a job (default: 2)")
+    add("--repeats", type=int, default=5, help="runs behind each median (default: 5)")
+    add("--skip-nccl", nargs="?", const="--skip-nccl", metavar="REASON", help="leave NCCL out")
+    add("--json", type=Path, metavar="FILE", help="write the results here, after each row")
+    args = parser.parse_args()
+    try:
+        resolve_device("cuda")
+        place = from_environment()
+        if args.repeats < 1 or (len(place.nodes) if place else args.nodes) < 2:
+            parser.error("it takes at least 2 nodes and 1 repeat")
+        args.size = args.size or (RDMA_SIZE if place else LOCAL_SIZE)
+        return run_node(place, args) if place else start_nodes(args)
+    except rdmap2p.Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, rdmap2p.InputError) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
