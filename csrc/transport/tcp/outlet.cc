@@ -10,6 +10,7 @@
 #include <deque>
 #include <mutex>
 #include <optional>
+#include <string_view>
 
 #include "transport/tcp/connection.h"
 #include "transport/tcp/frames.h"
@@ -26,11 +27,23 @@ constexpr size_t kWorthLending = 32 << 10;
 constexpr int kPipeSize = 256 << 10;
 constexpr double kHeartbeatsPerTimeout = 5;
 
+void tune_for_sending(int fd) {
+  ::setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &kUnsentLimit, sizeof kUnsentLimit);
+  // BBR paces by the rate it has seen, so a relay that was starved for a moment cannot catch up.
+  // Any other default, such as a site's DCTCP, is left alone. Every user may choose Reno.
+  std::array<char, 16> name{};
+  socklen_t length = name.size() - 1;
+  ::getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name.data(), &length);
+  if (std::string_view(name.data(), 3) != "bbr") return;
+  for (const std::string_view other : {"cubic", "reno"}) {
+    if (::setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, other.data(), other.size()) == 0) return;
+  }
+}
+
 class TcpOutlet final : public Outlet {
  public:
   TcpOutlet(int fd, double timeout) : connection_(fd, timeout) {
-    ::setsockopt(connection_.fd(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &kUnsentLimit,
-                 sizeof kUnsentLimit);
+    tune_for_sending(connection_.fd());
     std::array<int, 2> ends{};
     if (::pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0) return;
     pipe_out_ = Fd(ends[0]);
