@@ -33,6 +33,7 @@ using Handle = void*;  // A context, stream, module or function.
   X(kFlushToOwner, 100, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER)                        \
   X(kOrderedForOwner, 100, CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER)                     \
   X(kStreamNonBlocking, 1, CU_STREAM_NON_BLOCKING)                                       \
+  X(kCaptureRelaxed, 2, CU_STREAM_CAPTURE_MODE_RELAXED)                                  \
   X(kRegisterPortable, 1, CU_MEMHOSTREGISTER_PORTABLE)                                   \
   X(kHostAllocMapped, 2, CU_MEMHOSTALLOC_DEVICEMAP)                                      \
   X(kRangeAsDmaBuf, 1, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD)                              \
@@ -83,6 +84,7 @@ struct Access {
   X(cuCtxPushCurrent_v2, Handle)                                                                  \
   X(cuCtxPopCurrent_v2, Handle*)                                                                  \
   X(cuCtxSynchronize, )                                                                           \
+  X(cuThreadExchangeStreamCaptureMode, int*)                                                      \
   X(cuStreamCreate, Handle*, unsigned)                                                            \
   X(cuStreamDestroy_v2, Handle)                                                                   \
   X(cuStreamQuery, Handle)                                                                        \

@@ -72,9 +72,11 @@ void check(abi::Result result, const char* call) {
 
 Context::Context(int device) {
   driver().cuCtxPushCurrent_v2(for_device<PrimaryContext>(device).handle);
+  driver().cuThreadExchangeStreamCaptureMode.attempt(&capture_mode_);
 }
 
 Context::~Context() {
+  driver().cuThreadExchangeStreamCaptureMode.attempt(&capture_mode_);
   abi::Handle popped = nullptr;
   driver().cuCtxPopCurrent_v2.attempt(&popped);
 }

@@ -57,6 +57,10 @@ class Context {
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
   ~Context();
+
+ private:
+  // Otherwise our waits would ruin a CUDA graph that another of the user's threads is capturing.
+  int capture_mode_ = abi::kCaptureRelaxed;
 };
 
 /// For destructors. When the context is gone, as it is while the process exits, so is whatever

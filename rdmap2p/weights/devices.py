@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 import re
 from pathlib import Path
 
@@ -128,7 +129,8 @@ def require_room(size: int, gpu: int | None) -> None:
 
 def available_host_memory(root: Path = Path("/")) -> int:
     """Bytes that this process can take, within the limits of its container or Slurm job."""
-    room = [_counters(root / "proc/meminfo")["MemAvailable:"] * 1024]
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    room = [_counters(root / "proc/meminfo").get("MemAvailable:", installed >> 10) << 10]
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):

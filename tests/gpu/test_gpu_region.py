@@ -15,7 +15,7 @@ import pytest
 
 from rdmap2p import _core
 from rdmap2p.weights.dlpack_import import StreamFence, borrow
-from tests.support.device_array import DeviceArray
+from tests.support.device_array import DeviceArray, cuda_result
 from tests.support.fake_cuda import ROOT, counter, environment, on_both_drivers, on_stand_in
 
 MIB = 1 << 20
@@ -161,3 +161,11 @@ def test_no_context_is_left_current():
     region.checksum(0, array.nbytes)
     invalid_context = 201
     assert ctypes.CDLL("libcuda.so.1").cuCtxSynchronize() == invalid_context
+
+
+@on_stand_in()
+def test_a_graph_capture_on_another_thread_is_left_alone():
+    region = region_over(array := DeviceArray(noise(100)))
+    os.environ["FAKE_CUDA_CAPTURING"] = "1"
+    assert region.checksum(0, array.nbytes) == crc(region.read(0, array.nbytes))
+    assert cuda_result("cuThreadExchangeStreamCaptureMode") == 0

@@ -6,6 +6,7 @@ two GPUs and obeys CUDA_VISIBLE_DEVICES. Its switches, each also FAKE_CUDA_<NAME
     fail="cuA,cuB:3"  cuA always fails, and cuB after three calls
     memory=BYTES      the size of each GPU
     needs_flush=1     RDMA writes stay invisible until flushed, as on an A40
+    capturing=1       another thread is capturing a CUDA graph
     wrong_kernel=1    kernels store wrong results
     no_dma_buf=1, no_gpudirect=1, no_flush=1, no_nvml=1
 """

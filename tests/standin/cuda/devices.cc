@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kGpus = 2;
 thread_local std::vector<int> context_stack;
+thread_local int capture_mode = 0;
 
 bool exists(int device) { return device >= 0 && device < static_cast<int>(state().visible.size()); }
 
@@ -18,6 +19,11 @@ std::vector<std::string> listed(const char* text) {
   std::istringstream stream(text != nullptr ? text : "");
   for (std::string item; std::getline(stream, item, ',');) items.push_back(item);
   return items;
+}
+
+bool unsafe_during_capture(const std::string& name) {
+  return name == "cuStreamSynchronize" || name == "cuStreamQuery" || name == "cuMemAlloc_v2" ||
+         name == "cuMemHostAlloc" || name == "cuMemHostRegister_v2";
 }
 
 // "name" always fails, and "name:N" fails once it has succeeded N times.
@@ -56,6 +62,9 @@ int call(const char* name, bool needs_context, const std::function<int()>& body)
   const std::lock_guard lock(state().mutex);
   if (!state().initialised && std::strcmp(name, "cuInit") != 0) return kNotInitialized;
   if (needs_context && context_stack.empty()) return kInvalidContext;
+  if (capture_mode == 0 && setting("CAPTURING") != 0 && unsafe_during_capture(name)) {
+    die(std::string(name) + " ruined another thread's graph capture");
+  }
   if (must_fail(name)) return kUnknown;
   ++state().counters[name];
   return body();
@@ -171,6 +180,13 @@ int cuCtxPopCurrent_v2(int** context) {
   CUDA_CALL(true, {
     *context = &state().visible[context_stack.back()];
     context_stack.pop_back();
+    return kSuccess;
+  });
+}
+
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+  CUDA_CALL(false, {
+    std::swap(*mode, capture_mode);
     return kSuccess;
   });
 }
