@@ -108,11 +108,13 @@ class Round:
             self._delivery.hear(node, message)
 
     def _take_result(self, node: int, message: m.Result, live: bool) -> None:
-        if live and not message.report.ok:
-            self.fail(node, message.report.error or "it failed")
+        # A whole node that is closed ends early too, and serves nobody from then on.
+        early = not (message.report.ok and self._finishing)
+        if live and early:
+            self.fail(node, message.report.error or "it left early")
         if live or (node in self._reports and not self._reports[node].ok):
             self._reports[node] = message.report
-        if not live or not message.report.ok:
+        if not live or early:
             self._roll.send(node, m.Outcome(message.op, self.report()))
 
     def fail(self, node: int, reason: str) -> None:
