@@ -34,6 +34,8 @@ def pytest_configure(config):
         if name in LAUNCHER_NAMES or name.startswith(LAUNCHER_PREFIXES):
             del os.environ[name]
     os.environ.pop("RDMAP2P_TOKEN", None)
+    # Else each of the hundreds of workers that the tests start compiles the package again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ.update(NO_TELEMETRY)
 
     private = tempfile.mkdtemp(prefix="rdmap2p-tests-")
