@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from rdmap2p._errors import InputError
 from rdmap2p.weights.arena import Arena
 from rdmap2p.weights.devices import resolve_device
 from rdmap2p.weights.dtypes import exported_as
+from rdmap2p.weights.imports import imported
 from rdmap2p.weights.manifest import Manifest, TensorEntry
 from rdmap2p.weights.payload import Payload, Segment, copy_out
 
@@ -154,6 +154,6 @@ def _batch(manifest: Manifest, entries: list[TensorEntry]) -> tuple[int, int, Pa
 class _Batch(ArenaPayload):
     def tensors(self) -> Mapping[str, object]:
         """As torch tensors in a process that uses torch: an engine's load_weights needs them."""
-        torch: Any = sys.modules.get("torch")
+        torch: Any = imported("torch")
         views = super().tensors()
         return {name: torch.from_dlpack(view) for name, view in views.items()} if torch else views

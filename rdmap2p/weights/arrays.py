@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from rdmap2p._errors import InputError
 from rdmap2p.weights import modules
 from rdmap2p.weights.dlpack import memory_segment
 from rdmap2p.weights.dlpack_import import StreamFence, borrow
+from rdmap2p.weights.imports import imported
 from rdmap2p.weights.payload import Segment
 
 
@@ -37,7 +37,7 @@ class Array(msgspec.Struct, gc=False):
 
 
 def named_arrays(weights: object, *, destination: bool) -> Mapping[str, object]:
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     if torch and isinstance(weights, torch.nn.Module):
         return modules.state_of(weights, destination=destination)
     if isinstance(weights, Mapping):
@@ -60,8 +60,8 @@ class Describer:
         self._destination = destination
         self._type_names: dict[object, str] = {}  # Of the types that need no second look.
         self._followed: set[int] = set()
-        self._torch: Any = sys.modules.get("torch")
-        torch, numpy = self._torch, sys.modules.get("numpy")
+        self._torch: Any = imported("torch")
+        torch, numpy = self._torch, imported("numpy")
         self._plain_tensors = (torch.Tensor, torch.nn.Parameter) if torch else ()
         self._ndarray = numpy.ndarray if numpy else None
 

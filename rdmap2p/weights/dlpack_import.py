@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from rdmap2p import _core
 from rdmap2p._errors import InputError
 from rdmap2p.weights import dlpack
 from rdmap2p.weights.devices import prepare_gpu
+from rdmap2p.weights.imports import imported
 
 _READ_ONLY, _IS_COPIED = 1, 2
 _NO_ORDERING = -1
@@ -77,7 +77,7 @@ class StreamFence:
 
 def borrow(array: object, fence: StreamFence | None = None) -> Borrowed:
     """The memory of a NumPy, DLPack or buffer object. InputError if it has none that we can use."""
-    numpy = sys.modules.get("numpy")
+    numpy = imported("numpy")
     try:
         # NumPy's own DLPack refuses the types of ml_dtypes, and read-only arrays before 2.1.
         if numpy and isinstance(array, numpy.ndarray):
@@ -150,7 +150,7 @@ def _export(array: Any, **options: int) -> object:
 
 def _on_its_device(array: Any, gpu: int) -> Any:
     """Frameworks look for the current stream on the current device."""
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    torch, cupy = imported("torch"), imported("cupy")
     if torch and isinstance(array, torch.Tensor):
         return torch.cuda.device(gpu)
     if cupy and isinstance(array, cupy.ndarray):

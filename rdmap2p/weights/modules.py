@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import sys
 from typing import Any
 
 from rdmap2p._errors import InputError
+from rdmap2p.weights.imports import imported
 
 _SHARDED = (
     "it is a sharded DTensor, and this rank holds only a part. To send the whole, make "
@@ -75,9 +75,7 @@ def dense(tensor: Any) -> Any:
     """The tensor whose memory holds all of `tensor`'s elements, or InputError."""
     import torch
 
-    sharding = sys.modules.get("torch.distributed.tensor") or sys.modules.get(
-        "torch.distributed._tensor"
-    )
+    sharding = imported("torch.distributed.tensor") or imported("torch.distributed._tensor")
     if sharding and isinstance(tensor, sharding.DTensor):
         if not all(placement.is_replicate() for placement in tensor.placements):
             raise InputError(_SHARDED)

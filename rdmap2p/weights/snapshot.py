@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -13,6 +12,7 @@ from rdmap2p.weights import dtypes
 from rdmap2p.weights.arrays import Array, Describer
 from rdmap2p.weights.dlpack import Tensor
 from rdmap2p.weights.hashing import digest
+from rdmap2p.weights.imports import imported
 from rdmap2p.weights.order import is_embedding_or_head
 from rdmap2p.weights.payload import copy_out, host_view
 from rdmap2p.weights.sharing import steps
@@ -43,7 +43,7 @@ def snapshot(name: str, array: Array, target: str | None) -> Array:
     """A packed copy that nothing else changes. The caller has waited for the array's stream."""
     import numpy
 
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     if target and needs_cast(array, target) and torch and isinstance(array.value, torch.Tensor):
         wanted = getattr(torch, target)
         cast = array.value.detach().to("cpu", wanted, memory_format=torch.contiguous_format)

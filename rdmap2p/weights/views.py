@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from rdmap2p._errors import InputError
 from rdmap2p.weights.arrays import Array, Describer
+from rdmap2p.weights.imports import imported
 from rdmap2p.weights.sharing import as_numpy
 
 
@@ -15,8 +15,8 @@ class PackedView:
 
     def __init__(self, name: str, view: Array):
         self._view = view
-        self._torch = torch = sys.modules.get("torch")
-        cupy = sys.modules.get("cupy")
+        self._torch = torch = imported("torch")
+        cupy = imported("cupy")
         value = view.value
         self._strided: Any = value
         self._copy: Any
