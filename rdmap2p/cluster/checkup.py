@@ -168,6 +168,14 @@ def _check_gpu(checkup: Checkup, gpu: Gpu, path: MemoryPath) -> None:
                     "in a virtual machine, name the right NIC with rdma_device",
                 )
             )
+        window = nics.pci_folder(nic, gpu.pci_bus_id) / "resource1"
+        if window.exists() and (size := window.stat().st_size) < gpu.total_memory:
+            add(
+                Problem(
+                    f"{path.memory} has a BAR1 of {format_size(size)}, so larger models are staged",
+                    "turn on Resizable BAR in the firmware, or take the GPU out of display mode",
+                )
+            )
     elif path.reason and "GPU memory is staged" in path.reason:
         remedy = (
             "install NVIDIA's open kernel modules, 515 or later, on Linux 5.12 or later for "

@@ -144,13 +144,21 @@ class Closeness(NamedTuple):
     known: bool = False
 
 
+def _sysfs_root(nic: Nic) -> Path:
+    return Path(nic.sysfs).parent.parent.parent  # Above class/infiniband/DEVICE.
+
+
+def pci_folder(nic: Nic, bus_id: str) -> Path:
+    """Another device's folder, in the sysfs where libibverbs found the NIC."""
+    return _sysfs_root(nic) / "bus/pci/devices" / bus_id.lower()
+
+
 def closeness(nic: Nic, gpu_bus_id: str) -> Closeness:
-    sys = Path(nic.sysfs).parent.parent.parent  # Above class/infiniband/DEVICE.
-    ends = [Path(nic.sysfs, "device"), sys / "bus/pci/devices" / gpu_bus_id.lower()]
+    ends = [Path(nic.sysfs, "device"), pci_folder(nic, gpu_bus_id)]
     if not all(end.exists() for end in ends):
         return Closeness()
     shared = Path(os.path.commonpath([end.resolve() for end in ends])).parts
-    depth = len(shared) - len((sys / "devices").resolve().parts)
+    depth = len(shared) - len((_sysfs_root(nic) / "devices").resolve().parts)
     same_node = _read(ends[0] / "numa_node") == _read(ends[1] / "numa_node")
     return Closeness(max(depth, 0), same_node, known=True)
 

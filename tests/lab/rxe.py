@@ -133,7 +133,7 @@ def run(command, job, *, rails=1, variables=None, timeout=900):
             "-display": "none",
             "-kernel": kernel / "vmlinuz",
             "-initrd": ramdisk,
-            "-append": "console=ttyS0 loglevel=5 panic=-1 mitigations=off",
+            "-append": "console=ttyS0 loglevel=4 panic=-1 mitigations=off",
             "-serial": f"file:{job / 'console'}",
         }
         qemu = ["qemu-system-x86_64", "-nodefaults", "-no-reboot"]

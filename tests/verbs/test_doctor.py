@@ -32,7 +32,11 @@ def test_settings_that_allow_no_path_fail_with_a_remedy(no_cards):
 
 def test_each_gpu_gets_its_nearest_nic_and_its_rung(tmp_path):
     hardware = fake_verbs.environment(tmp_path / "sys", "ib:0,ib:0,down:0,locked:0")
+    (tmp_path / "sys/bus/pci/devices/0000:cb:00.0/resource1").write_bytes(bytes(4096))
     found = run_json("doctor", env=hardware)
+    assert [p["problem"][:17] for p in found["problems"] if "BAR" in p["remedy"]] == [
+        "cuda:1 has a BAR1"
+    ]
     assert routes(found)["cuda:0"] == ("verbs", "dma-buf", ["mlx5_0"])
     assert routes(found)["cuda:1"] == ("verbs", "dma-buf", ["mlx5_1"])
     assert routes(found)["cpu"][::2] == ("verbs", ["mlx5_0", "mlx5_1"])

@@ -6,6 +6,7 @@
 #include <array>
 #include <deque>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "memory/crc32c.h"
@@ -29,10 +30,13 @@ struct Wanted {
   uint32_t landed = 0;
   std::deque<uint32_t> chunks;  ///< Granted, and not yet landed.
   Arrival arrival;
-  bool done = false;
+  bool checked = false;  ///< All of it has landed, is visible, and has its checksum.
+  bool done = false;     ///< The peer has said so.
   std::optional<Refusal> refusal;
 
   bool staged() const { return placement.path == Path::kStaged; }
+  /// Host memory and files are checksummed while their bytes are in cache; GPU memory on the GPU.
+  bool summed_in_ring() const { return staged() && !region->has_gpu_memory(); }
 };
 
 class VerbsInlet final : public Inlet, private Role {
@@ -85,8 +89,9 @@ class VerbsInlet final : public Inlet, private Role {
   bool advance() override {
     for (; !unplaced_.empty(); unplaced_.pop_front()) place(wants_.at(unplaced_.front()));
     while (!ungranted_.empty() && grant(wants_.at(ungranted_.front()))) ungranted_.pop_front();
-    if (finished_.empty()) return false;
     channel().flush();
+    while (!unchecked_.empty()) driver_.on_region(unchecked_.front(), [&] { check_landed(); });
+    if (finished_.empty()) return false;
     const uint16_t slot = finished_.front();
     finished_.pop_front();
     const Arrival arrival = wants_.at(slot).arrival;
@@ -196,7 +201,7 @@ class VerbsInlet final : public Inlet, private Role {
       wanted.done = true;
       wanted.arrival.sent_checksum = record.word;
       wanted.arrival.backlog = record.has(kFlagBacklog);
-      if (wanted.landed == wanted.want.length) finished_.push_back(record.slot);
+      if (wanted.checked) finished_.push_back(record.slot);
     } else {
       throw VerbsError("the peer sent a message out of turn");
     }
@@ -209,40 +214,57 @@ class VerbsInlet final : public Inlet, private Role {
       throw VerbsError("the peer wrote more than it was asked for");
     }
     pairs_[index]->receive(index, std::nullopt);
-    driver_.on_region(wanted.want.slot, [&] { land(wanted); });
-    if (wanted.done && wanted.landed == wanted.want.length) finished_.push_back(wanted.want.slot);
+    if (wanted.staged()) {
+      driver_.on_region(wanted.want.slot, [&] { unstage(wanted); });
+    } else {
+      wanted.landed = wanted.want.length;
+    }
+    if (wanted.landed == wanted.want.length) unchecked_.push_back(wanted.want.slot);
   }
 
-  void land(Wanted& wanted) {
-    const Want& want = wanted.want;
-    // Host memory and files are checked in the ring, while the bytes are in cache.
-    const bool check_in_ring = wanted.staged() && !wanted.region->has_gpu_memory();
-    if (wanted.staged()) {
-      Chunks& staging = channel().staging();
-      StagingRing& ring = staging.buffer().ring();
-      const uint32_t chunk = wanted.chunks.front();
-      const uint32_t length = std::min(staging.chunk_size(), want.length - wanted.landed);
-      if (want.verify && check_in_ring) {
-        wanted.arrival.checksum = crc32c(ring.data(chunk), length, wanted.arrival.checksum);
+  void unstage(Wanted& wanted) {
+    Chunks& staging = channel().staging();
+    StagingRing& ring = staging.buffer().ring();
+    const uint32_t chunk = wanted.chunks.front();
+    const uint32_t length = std::min(staging.chunk_size(), wanted.want.length - wanted.landed);
+    if (wanted.want.verify && wanted.summed_in_ring()) {
+      wanted.arrival.checksum = crc32c(ring.data(chunk), length, wanted.arrival.checksum);
+    }
+    ring.start_write(chunk, *wanted.region, wanted.offset + wanted.landed, length);
+    ring.wait(chunk);
+    wanted.chunks.pop_front();
+    staging.give_back(chunk);
+    wanted.landed += length;
+  }
+
+  /// Takes the landed blocks of one region together, for one flush and one launch on a GPU.
+  void check_landed() {
+    const std::shared_ptr<Region> region = wants_.at(unchecked_.front()).region;
+    std::set<int> gpus;
+    std::vector<Arrival*> to_sum;
+    std::vector<Range> ranges;
+    while (!unchecked_.empty() && wants_.at(unchecked_.front()).region == region) {
+      Wanted& wanted = wants_.at(unchecked_.front());
+      unchecked_.pop_front();
+      gpus.insert(wanted.placement.gpus.begin(), wanted.placement.gpus.end());
+      if (wanted.want.verify && !wanted.summed_in_ring()) {
+        to_sum.push_back(&wanted.arrival);
+        ranges.push_back({wanted.offset, wanted.want.length});
       }
-      ring.start_write(chunk, *wanted.region, wanted.offset + wanted.landed, length);
-      ring.wait(chunk);
-      wanted.chunks.pop_front();
-      staging.give_back(chunk);
-      wanted.landed += length;
-    } else {
-      for (const int gpu : wanted.placement.gpus) cuda::flush_rdma_writes(gpu);
-      wanted.landed = want.length;
+      wanted.checked = true;
+      if (wanted.done) finished_.push_back(wanted.want.slot);
     }
-    if (want.verify && !check_in_ring && wanted.landed == want.length) {
-      wanted.arrival.checksum = wanted.region->checksum(wanted.offset, want.length);
-    }
+    for (const int gpu : gpus) cuda::flush_rdma_writes(gpu);
+    const std::vector<uint32_t> sums = region->checksums(ranges);
+    for (size_t n = 0; n < sums.size(); ++n) to_sum[n]->checksum = sums[n];
   }
 
   Driver driver_;
   std::map<uint16_t, Wanted> wants_;
+  // The stages that a want waits in, by slot.
   std::deque<uint16_t> unplaced_;
   std::deque<uint16_t> ungranted_;
+  std::deque<uint16_t> unchecked_;
   std::deque<uint16_t> finished_;
   std::array<std::unique_ptr<QueuePair>, kMaxPairs> pairs_;
 };

@@ -105,11 +105,8 @@ class VerbsOutlet final : public Outlet, private Role {
     for (Job& job : jobs_) driver_.on_region(job.send.slot, [&] { post_writes(job); });
     for (auto job = jobs_.begin(); job != jobs_.end(); ++job) {
       if (job->posted < job->send.length) continue;
-      if (!job->checksummed) {  // While the block is on the wire.
-        Send& send = job->send;
-        driver_.on_region(send.slot,
-                          [&] { send.checksum = send.region->checksum(send.offset, send.length); });
-        job->checksummed = true;
+      if (!job->checksummed) {
+        driver_.on_region(job->send.slot, [&] { checksum_posted(*job->send.region); });
         return true;
       }
       if (job->in_flight == 0) {
@@ -118,6 +115,21 @@ class VerbsOutlet final : public Outlet, private Role {
       }
     }
     return false;
+  }
+
+  /// While they are on the wire, and together, for one launch on a GPU.
+  void checksum_posted(const Region& region) {
+    std::vector<Send*> to_sum;
+    std::vector<Range> ranges;
+    for (Job& job : jobs_) {
+      if (job.checksummed || job.posted < job.send.length || job.send.region.get() != &region)
+        continue;
+      job.checksummed = true;
+      to_sum.push_back(&job.send);
+      ranges.push_back({job.send.offset, job.send.length});
+    }
+    const std::vector<uint32_t> sums = region.checksums(ranges);
+    for (size_t n = 0; n < sums.size(); ++n) to_sum[n]->checksum = sums[n];
   }
 
   // The peer reuses the slot only after kDone, so the engine sees on_sent before its next want.
