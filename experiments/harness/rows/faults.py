@@ -15,7 +15,6 @@ from tests.lab.hosts import Lab
 
 WORK = Work()
 FAILURE_TIMEOUT = 5.0  # rdmap2p's default
-SLOW_HOST = 2
 SLOW_MBIT = 100
 
 
@@ -63,25 +62,25 @@ def silent(fault: Callable[[Remote], None], bench: Bench) -> Iterator[Figure]:
     yield bench.copies("rdmap2p, less failure_timeout", WORK, beyond, at_most=1.25)
 
 
-def slow(bench: Bench) -> Iterator[Figure]:
+def slow(host: int, bench: Bench) -> Iterator[Figure]:
     healthy, own = [], []
     for _ in range(bench.repeats(WORK)):
         # A new group each time: none may know of the slow host from an earlier transfer.
         with bench.group(WORK) as agents:
-            agents.all[SLOW_HOST].host.shape(SLOW_MBIT)
+            agents.all[host].host.shape(SLOW_MBIT)
             agents.new_bytes()
             answers = call_all(agents.all, "broadcast", at=agents.soon())
             agents.check()
-        own.append(elapsed([answers[0], answers.pop(SLOW_HOST)]))
+        own.append(elapsed([answers[0], answers.pop(host)]))
         healthy.append(max(answer["whole"] for answer in answers[1:]) - answers[0]["start"])
     yield bench.copies("rdmap2p", WORK, healthy, at_most=1.4)
     yield bench.copies("rdmap2p, the slow host itself", WORK, own)
     if "mpi-tuned" in bench.peers:
         with Lab(WORK.hosts, WORK.mbit) as hosts:
-            hosts[SLOW_HOST].shape(SLOW_MBIT)
+            hosts[host].shape(SLOW_MBIT)
             size, repeats = bench.size(WORK), bench.repeats(WORK)
             runs = peers.open_mpi(hosts, size, repeats, tuned=True, scratch=bench.scratch)
-        seconds = [max(ranks[:SLOW_HOST] + ranks[SLOW_HOST + 1 :]) for ranks in runs]
+        seconds = [max(ranks[:host] + ranks[host + 1 :]) for ranks in runs]
         yield bench.copies(PEERS["mpi-tuned"], WORK, seconds)
 
 
@@ -93,5 +92,6 @@ ROWS = {
     ),
     "fault-freeze": Recipe("a relay frozen at 40%", partial(silent, freeze)),
     "fault-cut": Recipe("a relay cut off at 40%", partial(silent, cut_off)),
-    "fault-slow": Recipe("one host at a quarter of the rate", slow),
+    "fault-slow": Recipe("one host at a quarter of the rate", partial(slow, 2)),
+    "fault-slow-head": Recipe("the same for the host next to the source", partial(slow, 1)),
 }
