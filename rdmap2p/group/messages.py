@@ -92,7 +92,7 @@ class Arrive(Request):
 
     tag: str | int
     participants: NodeIds | None
-    sources: NodeIds
+    sources: Annotated[list[NodeId], msgspec.Meta(min_length=1, max_length=MAX_NODES)]
     timeout: Seconds
     verify: bool
     content: Content | None = None

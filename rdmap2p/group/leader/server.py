@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import socket
 import threading
@@ -56,7 +57,8 @@ class Leader:
         self._impatient = not wait
         self._closing.set()
         ours, theirs = socket.socketpair()
-        with ours, theirs:  # A channel that closes at once wakes the thread.
+        # A channel that closes at once wakes the thread, unless that has ended already.
+        with ours, theirs, contextlib.suppress(RuntimeError):
             self.connect(ours, self._failure_timeout)
         while not self._quiet.wait(0.1):
             pass
