@@ -26,8 +26,7 @@ help: ## list the targets
 	@sed -nE 's/^([a-z-]+):.*## (.*)/\1\t\2/p' Makefile | expand -t 14
 
 demo: build ## multicast a small real model to three receivers on this machine
-	rdmap2p scale-out $(MODEL) --workers 4 --dest 'out/{id}' --include '*.safetensors' \
-		--include '*.json' --include '*.txt' --exclude '*/*'
+	rdmap2p scale-out $(MODEL) --workers 4 --dest 'out/{id}'
 
 test: dependencies build ## run every test that this machine can, and name the rest
 	$(pytest) $(PYTEST_ARGS)
