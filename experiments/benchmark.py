@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import fnmatch
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -69,6 +70,8 @@ def main() -> int:
         for name in args.rows:
             print(f"{name:16} {ROWS[name].work}")
         return 0
+    # An installed package has its bytecode, so compiling is no part of a command's time.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     peers = [] if "peers" in args.skip else [peer for peer in PEERS if peer not in args.skip]
     results = Results(
         arguments=sys.argv[1:],

@@ -17,7 +17,7 @@ from tests.lab.hosts import INTERFACE, Host, Lab
 # A peer that needs this many seconds for one broadcast is timed once.
 PATIENCE = 8.0
 
-# The best of Open MPI's broadcasts on these links: a pipeline of 64 KiB segments.
+# A pipeline of 64 KiB segments.
 _TUNED = {
     "coll_tuned_use_dynamic_rules": 1,
     "coll_tuned_bcast_algorithm": 3,

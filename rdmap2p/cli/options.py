@@ -98,8 +98,6 @@ def read_settings(
     nodes: str | None,
     launcher: str | None = None,
     results: str | None = None,
-    *,
-    search: bool = False,
     **flags: object,
 ) -> Settings:
     """Flags, then variables, then files."""
@@ -108,7 +106,7 @@ def read_settings(
         for name, value in flags.items()
     }
     parse_flag("--launcher", launcher, values.launcher)
-    settings = load_settings(config, nodes, launcher=launcher, search=search)
+    settings = load_settings(config, nodes, launcher=launcher)
     for warning in settings.warnings:
         print_warning(warning)
     return override(settings, results, **given)

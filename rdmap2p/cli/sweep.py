@@ -14,6 +14,7 @@ from rdmap2p._errors import InputError
 from rdmap2p.cli import options as o
 from rdmap2p.cli.output import FAILURE, PARTIAL, SUCCESS, print_json
 from rdmap2p.cli.report import write_pages
+from rdmap2p.cluster.config.files import find_files
 from rdmap2p.cluster.controller import choose_launcher
 from rdmap2p.cluster.launchers import create_launcher
 from rdmap2p.experiments.journal import Journal, unfinished
@@ -40,9 +41,9 @@ def sweep(
 
     Exits with 0 if every point succeeded, 3 if some did, 1 if none did and 2 on bad input.
     """
-    settings = o.read_settings(config, nodes, launcher, results, search=True)
-    if not settings.files:
+    if not (files := find_files(config, search=True)):
         raise InputError("there is no derecho_node.cfg in this folder; give --config FILE")
+    settings = o.read_settings(config or str(files[-1]), nodes, launcher, results)
     name = choose_launcher(settings)
     with contextlib.closing(create_launcher(name, settings)) as source:
         plan, notes = make_plan(

@@ -136,7 +136,9 @@ def summarize(results: Iterable[Result]) -> list[Summary]:
 
 def describe_hardware(hardware: Hardware) -> str:
     parts = [f"{hardware.cpus} CPUs", f"{hardware.memory / 2**30:.0f} GiB"]
-    return ", ".join([*parts, *(gpu.name for gpu in hardware.gpus), *hardware.nics])
+    parts += [gpu.name for gpu in hardware.gpus]
+    parts += [nic.device + (f" {nic.rate:g} Gbit/s" if nic.rate else "") for nic in hardware.nics]
+    return ", ".join(parts)
 
 
 def _row(result: Result) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import pytest
 from rdmap2p._report import NodeReport, Report
 from rdmap2p.cli import main
 from rdmap2p.cluster.record import Event, Phases, RunRecord
-from rdmap2p.cluster.status import Hardware
+from rdmap2p.cluster.status import Hardware, NicStatus
 from rdmap2p.experiments.plan import Point
 from rdmap2p.experiments.report.charts import charts
 from rdmap2p.experiments.results import read_results, result_of, summarize
@@ -21,6 +21,7 @@ from tests.lab import hosts
 
 MODEL = r'"><script>document.title="ran"</script> $\bad$ {{7*7}} 模型'
 HOST = "<img src=x onerror=alert(1)>"
+NIC = NicStatus(device="mlx5_0", port=1, link_layer=None, rate=400, problem=None)
 CAUSE = "<b>killed</b>"
 
 # Shows the report in a narrow frame, and prints what the browser made of it.
@@ -39,7 +40,7 @@ INSPECTOR = """<iframe src="alone/report.html" width="420" onload="
 
 def record(point, seconds, failing=None):
     ids = range(point.nodes)
-    hardware = Hardware(host=HOST, cpus=2, memory=1 << 30, free_memory=1, gpus=[], nics=[])
+    hardware = Hardware(host=HOST, cpus=2, memory=1 << 30, free_memory=1, gpus=[], nics=[NIC])
     timeline = [Event(time=seconds / 2, node=id, kind="progress", bytes=500) for id in ids[1:]]
     for id in ids[1:]:
         if id == failing:
@@ -119,7 +120,7 @@ def test_the_page_stands_alone_in_a_browser_and_names_stay_text(sweep, tmp_path)
     assert page["title"] == f"rdmap2p: {sweep.name}"
     assert len(page["widths"]) == 4 and min(page["widths"]) > 500
     assert (page["injected"], page["overflow"]) == ([], 0)
-    assert all(name in page["text"] for name in (MODEL, HOST, CAUSE))
+    assert all(name in page["text"] for name in (MODEL, HOST, CAUSE, "mlx5_0 400 Gbit/s"))
     first = dict(zip(*page["rows"][:2], strict=True))
     assert [first[key] for key in ("Transfer", "Range", "Copies")] == [
         "3.000",
