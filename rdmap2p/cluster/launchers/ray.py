@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import io
+import functools
 import logging
 import os
 from collections.abc import Sequence
-from typing import IO, Any
+from typing import Any
 
 from rdmap2p._errors import Error, InputError
 from rdmap2p.cluster.config import Settings
 from rdmap2p.cluster.launchers.base import Launcher, Process, command
+from rdmap2p.cluster.launchers.streams import reader, writer
 from rdmap2p.group.nodefile import NodeAddress
 
 try:
@@ -42,9 +43,9 @@ def _relay_class() -> type:
         def read(self, stream: str, size: int) -> bytes:
             return bytes(getattr(self.child, stream).read1(size))
 
-        def write(self, data: bytes | None) -> None:
+        def write(self, data: bytes) -> None:
             assert self.child.stdin
-            if data is None:
+            if not data:
                 self.child.stdin.close()
             else:
                 self.child.stdin.write(data)
@@ -60,48 +61,33 @@ def _relay_class() -> type:
     return Relay
 
 
-class _Stream(io.RawIOBase):
-    """One of the child's streams. It ends with the actor."""
-
-    def __init__(self, actor: Any, name: str) -> None:
-        self._actor = actor
-        self._name = name
-
-    def readable(self) -> bool:
-        return self._name != "stdin"
-
-    def writable(self) -> bool:
-        return self._name == "stdin"
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            data = ray.get(self._actor.read.remote(self._name, len(buffer)))
-        except ray.exceptions.RayError:
-            return 0
-        buffer[: len(data)] = data
-        return len(data)
-
-    def write(self, data: Any) -> int:
-        try:
-            ray.get(self._actor.write.remote(bytes(data)))
-        except ray.exceptions.RayError as error:
-            raise BrokenPipeError from error
-        return len(data)
-
-    def close(self) -> None:
-        # After a shutdown, any call would make Ray start a cluster of its own.
-        if not self.closed and self.writable() and ray.is_initialized():
-            self._actor.write.remote(None)
-        super().close()
-
-
 class _RayProcess:
+    """Its streams end with the actor."""
+
     def __init__(self, actor: Any) -> None:
         self._actor = actor
         self._status: int | None = None
-        self.stdin: IO[bytes] = io.BufferedWriter(_Stream(actor, "stdin"))
-        self.stdout: IO[bytes] = io.BufferedReader(_Stream(actor, "stdout"), 1 << 16)
-        self.stderr: IO[bytes] = io.BufferedReader(_Stream(actor, "stderr"), 1 << 16)
+        self.stdin = writer(self._write, self._finish)
+        self.stdout = reader(functools.partial(self._read, "stdout"))
+        self.stderr = reader(functools.partial(self._read, "stderr"))
+
+    def _read(self, stream: str, limit: int) -> bytes:
+        try:
+            return bytes(ray.get(self._actor.read.remote(stream, limit)))
+        except ray.exceptions.RayError:
+            return b""
+
+    def _write(self, data: bytes) -> None:
+        # After a shutdown, a call would make Ray start a cluster of its own.
+        if self._status is not None or not ray.is_initialized():
+            raise BrokenPipeError
+        try:
+            ray.get(self._actor.write.remote(data))
+        except ray.exceptions.RayError as error:
+            raise BrokenPipeError from error
+
+    def _finish(self) -> None:
+        self._write(b"")
 
     def _ask(self, method: Any) -> int | None:
         if self._status is None:

@@ -9,7 +9,6 @@ import re
 import shlex
 import threading
 from collections.abc import Sequence
-from typing import IO, cast
 
 import paramiko
 
@@ -18,6 +17,7 @@ from rdmap2p.cluster.config import Settings
 from rdmap2p.cluster.launchers.base import Process
 from rdmap2p.cluster.launchers.ssh.connect import CONNECT_SECONDS, connect
 from rdmap2p.cluster.launchers.ssh.hosts import Host, look_up, read_config
+from rdmap2p.cluster.launchers.streams import reader, writer
 
 _ANNOUNCE = 'echo "rdmap2p-pid $$" && exec "$@"'
 _HOP = re.compile(r"(?:ssh://)?(?:(.+)@)?(?:\[(.+)\]|([^:]+))(?::([0-9]+))?")
@@ -36,9 +36,10 @@ class _RemoteProcess:
         self._transport = transport
         self._lock = threading.Lock()
         self._channel = self._execute(["sh", "-c", _ANNOUNCE, "sh", *argv])
-        self.stdin = cast(IO[bytes], self._channel.makefile_stdin("wb"))
-        self.stdout = cast(IO[bytes], self._channel.makefile("rb"))
-        self.stderr = cast(IO[bytes], self._channel.makefile_stderr("rb"))
+        # paramiko's own files print tracebacks when they are collected as part of a cycle.
+        self.stdin = writer(self._channel.sendall, self._channel.shutdown_write)
+        self.stdout = reader(self._channel.recv)
+        self.stderr = reader(self._channel.recv_stderr)
         self._channel.settimeout(CONNECT_SECONDS)
         self._pid = self._read_pid()
         self._channel.settimeout(None)
