@@ -11,11 +11,11 @@ find_config "$root" "$@"
 find_rdmap2p "$root"
 
 # The image's ways apply where the user has not chosen.
-settings=$("$rdmap2p" config --config "$config" 2>&1) || fail "${settings#*error: }" 2
+settings=$("${rdmap2p[@]}" config --config "$config" 2>&1) || fail "${settings#*error: }" 2
 is_set() { grep -Eq "^  ($1) " <<<"$settings"; }
 is_set ssh_user || export RDMAP2P_SSH_USER=root
 is_set 'ssh_port|ssh_config' || export RDMAP2P_SSH_PORT=2222
 is_set python || export RDMAP2P_PYTHON=python3
 is_set launcher || set -- --launcher ssh "$@"
 
-exec "$rdmap2p" sweep --config "$config" "$@"
+exec "${rdmap2p[@]}" sweep --config "$config" "$@"

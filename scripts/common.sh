@@ -19,48 +19,45 @@ find_python() {
     return 1
 }
 
-# install_clone ROOT
-install_clone() {
+# install_clone ROOT. It works in ROOT, because pip reads some characters of a path as syntax.
+install_clone() (
     local root=$1 python remedy
     local -a create install
     python=$(find_python) || fail "rdmap2p needs Python 3.10 or later; put one on PATH (module load?)"
     if "$python" -c 'import ensurepip' 2>/dev/null; then
-        create=("$python" -m venv "$root/.venv")
-        install=("$root/.venv/bin/python" -m pip install "$root")
+        create=("$python" -m venv .venv)
+        install=(.venv/bin/python -m pip install .)
     else # Debian and Ubuntu package it apart.
-        create=("$python" -m venv --without-pip "$root/.venv")
-        install=("$python" -m pip --python "$root/.venv/bin/python" install "$root")
+        create=("$python" -m venv --without-pip .venv)
+        install=("$python" -m pip --python .venv/bin/python install .)
     fi
-    remedy="$(printf '%q ' "${create[@]}")&&$(printf ' %q' "${install[@]}")"
+    remedy="$(printf 'cd %q &&' "$root")$(printf ' %q' "${create[@]}") &&$(printf ' %q' "${install[@]}")"
 
-    mkdir -p "$root/.venv" || fail "cannot write to $root; clone it into a folder of your own"
-    (
-        # Two jobs may start on one fresh clone. Some shared file systems have no locks.
-        flock 9 2>/dev/null || true
-        if works "$root/.venv/bin/rdmap2p"; then exit 0; fi
-        echo "Installing rdmap2p into $root/.venv; this happens once and takes a few minutes." >&2
-        # With no route out, pip's own settings would take minutes to give up.
-        export PIP_RETRIES=${PIP_RETRIES:-1} PIP_DISABLE_PIP_VERSION_CHECK=1
-        if ! { "${create[@]}" && "${install[@]}"; } &>"$root/.venv/install.log" </dev/null; then
-            tail -n 15 "$root/.venv/install.log" >&2
-            fail "the installation failed, see $root/.venv/install.log. If this node is offline, \
+    { cd "$root" && mkdir -p .venv; } || fail "cannot write to $root; clone it into a folder of your own"
+    # Two jobs may start on one fresh clone. Some shared file systems have no locks.
+    exec 9>.venv/install.lock
+    flock 9 2>/dev/null || true
+    if works .venv/bin/python -I -m rdmap2p; then exit 0; fi
+
+    echo "Installing rdmap2p into $root/.venv; this happens once and takes a few minutes." >&2
+    # With no route out, pip's own settings would take minutes to give up.
+    export PIP_RETRIES=${PIP_RETRIES:-1} PIP_DISABLE_PIP_VERSION_CHECK=1
+    if ! { "${create[@]}" && "${install[@]}"; } &>.venv/install.log </dev/null; then
+        tail -n 15 .venv/install.log >&2
+        fail "the installation failed, see $root/.venv/install.log. If this node is offline, \
 run this on the login node and try again:"$'\n'"$remedy"
-        fi
-    ) 9>"$root/.venv/install.lock"
-}
+    fi
+)
 
-# find_rdmap2p ROOT: sets `rdmap2p` to its program.
-# shellcheck disable=SC2034
+# find_rdmap2p ROOT: sets the array `rdmap2p` to the command that runs it.
 find_rdmap2p() {
-    local root=$1 candidate
-    for candidate in rdmap2p "$root/.venv/bin/rdmap2p" "$HOME/.local/bin/rdmap2p"; do
-        if works "$candidate"; then
-            rdmap2p=$candidate
-            return
-        fi
-    done
-    install_clone "$root" || exit
-    rdmap2p=$root/.venv/bin/rdmap2p
+    rdmap2p=(rdmap2p)
+    if works "${rdmap2p[@]}"; then return; fi
+    rdmap2p=("${HOME:-}/.local/bin/rdmap2p")
+    if works "${rdmap2p[@]}"; then return; fi
+    # Not the script that pip writes, in whose first lines a quote or a $ in the path is not text.
+    rdmap2p=("$1/.venv/bin/python" -I -m rdmap2p)
+    works "${rdmap2p[@]}" || install_clone "$1" || exit
 }
 
 # find_config ROOT ARGS...: sets `config` to the file that ARGS name, or else to the usual one.

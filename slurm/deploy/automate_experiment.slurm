@@ -73,8 +73,8 @@ find_config "$root" ${options[@]+"${options[@]}"}
 find_rdmap2p "$root"
 
 if [[ -n $job ]]; then
-    exec "$rdmap2p" sweep --config "$config" --launcher slurm ${options[@]+"${options[@]}"}
+    exec "${rdmap2p[@]}" sweep --config "$config" --launcher slurm ${options[@]+"${options[@]}"}
 fi
 # A mistake in the file is better found now than after hours in the queue.
-problem=$("$rdmap2p" config --config "$config" 2>&1 >/dev/null) || fail "${problem#*error: }" 2
+problem=$("${rdmap2p[@]}" config --config "$config" 2>&1 >/dev/null) || fail "${problem#*error: }" 2
 exec sbatch "${request[@]}" "$root/slurm/deploy/$script_name" ${options[@]+"${options[@]}"}
