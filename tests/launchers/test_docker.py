@@ -1,0 +1,153 @@
+"""On real Podman, with an image built from docker/Dockerfile. No GPU or RDMA card is at hand."""
+
+import dataclasses
+import shlex
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from rdmap2p.cluster.launchers.docker import Machine, run_options
+from tests.lab import containers
+from tests.lab.containers import IMAGE, RUN_OPTIONS
+from tests.lab.slurm import SSH_PORT, USER, make_key, wait_until
+from tests.launchers import checks
+from tests.launchers.checks import AWKWARD, configure, hosts_of, runs_in
+
+
+def lab_test(test):
+    """Whichever comes first also builds the image."""
+    return pytest.mark.lab(pytest.mark.timeout(1200)(test))
+
+
+@pytest.fixture(scope="module")
+def storage():
+    if reason := containers.unavailable():
+        pytest.skip(reason)
+    # Podman refuses the long paths below pytest's folder.
+    with tempfile.TemporaryDirectory(prefix="rdmap2p-", dir="/var/tmp") as folder:
+        containers.build_image(Path(folder))
+        yield Path(folder)
+
+
+@pytest.fixture
+def podman(storage, lab):
+    command = containers.podman(storage)
+    yield command
+    lab.run([*command, "rm", "--all", "--force", "--time=0"])
+
+
+def launcher(podman):
+    return {
+        "docker_engine": shlex.join(podman),
+        "docker_image": IMAGE,
+        "docker_args": shlex.join(RUN_OPTIONS),
+    }
+
+
+def check_no_container_is_left(lab, podman):
+    wait_until(lambda: not lab.run([*podman, "ps", "--all", "--quiet"]).stdout, "their removal")
+
+
+@lab_test
+def test_a_container_on_each_host(podman, lab, workspace):
+    """One on the controller's own host, and three over SSH."""
+    files = checks.make_model(workspace / "model")
+    dest = f"{lab.local}/{AWKWARD}/{{id}}"
+    automation = {"num_experiments": 2, "launcher": "docker", "ssh_port": SSH_PORT}
+    automation |= {"model": "./model", "dest": dest}
+    nodes = [lab.address(node) for node in lab.nodes]
+    configure(workspace, nodes, Automation=automation, Launcher=launcher(podman))
+    lab.run(["bash", "docker/automate_experiment.sh"], cwd=workspace, host="node1")
+    assert hosts_of(checks.check_doubling(workspace)) == lab.nodes
+    for id, node in enumerate(lab.nodes[1:], 1):
+        assert checks.files_in(lab.local_of(node) / AWKWARD / str(id)) == files
+    check_no_container_is_left(lab, podman)
+
+
+@lab_test
+def test_four_sshd_containers_on_one_host(podman, lab, workspace):
+    keys = workspace / "keys"
+    keys.mkdir()
+    shutil.copy(lab.state / "id.pub", keys / "authorized_keys")
+    host_key = make_key(keys / "ssh_host_ed25519_key")
+    addresses = [f"127.0.0.{number}" for number in range(2, 6)]
+    port = SSH_PORT + 1  # the host's own sshd has the usual one
+    for address in addresses:
+        options = [
+            "--network=host",
+            f"--volume={keys}:/etc/rdmap2p/ssh:ro",
+            f"--hostname={address}",
+        ]
+        options += [f"--env=RDMAP2P_SSH_ADDRESS={address}", f"--env=RDMAP2P_SSH_PORT={port}"]
+        lab.run([*podman, "run", "-dit", *RUN_OPTIONS, *options, IMAGE, "/bin/bash"])
+    listeners = ["ss", "-Hltn", f"sport = :{port}"]
+    wait_until(lambda: lab.run(listeners).stdout.count("\n") == 4, "sshd")
+    with (lab.home(USER) / ".ssh/known_hosts").open("a") as file:
+        file.write(f"[127.0.0.*]:{port} {host_key}\n")
+
+    automation = {"num_experiments": 2, "model": "synthetic:8MiB", "ssh_port": port}
+    configure(workspace, addresses, Automation=automation)
+    lab.run(["bash", "docker/automate_experiment.sh"], cwd=workspace, user=USER)
+    assert hosts_of(checks.check_doubling(workspace)) == addresses
+
+
+@lab_test
+def test_the_image_holds_no_key(podman, lab):
+    search = "find /etc/ssh /root /opt/rdmap2p -name 'ssh_host_*' -o -name .ssh; rdmap2p --version"
+    command = [*podman, "run", "--rm", *RUN_OPTIONS, "--network=none", IMAGE, "sh", "-c", search]
+    assert lab.run(command).stdout == lab.run(["rdmap2p", "--version"]).stdout
+
+
+@lab_test
+def test_a_container_gets_the_hosts_rdma_devices(podman, lab, workspace):
+    """Copies of /dev/zero, in a /dev of the controller's own, stand in for a card's files."""
+    devices = (
+        "mount --rbind /dev /mnt; mount -t tmpfs -o mode=755 tmpfs /dev; "
+        "cp -a /mnt/null /mnt/zero /mnt/full /mnt/*random /mnt/tty /mnt/fd /dev; "
+        "mkdir /dev/shm /dev/mqueue /dev/infiniband; mount --bind /mnt/shm /dev/shm; "
+        "mknod /dev/infiniband/uverbs0 c 1 5; mknod /dev/infiniband/rdma_cm c 1 5; "
+        'exec "$@"'
+    )
+    configure(workspace, Launcher=launcher(podman))
+    command = ["rdmap2p", "scale-out", "synthetic:1MiB", "--workers=2", "--launcher=docker"]
+    command += ["--config=derecho_node.cfg", "--exec=ls /dev/infiniband > seen-{id}"]
+    lab.run(["unshare", "--mount", "sh", "-ec", devices, "sh", *command], cwd=workspace)
+    assert (workspace / "seen-1").read_text().split() == ["rdma_cm", "uverbs0"]
+    checks.check_run(*runs_in(workspace), 2)
+
+
+@lab_test
+def test_a_killed_controller_leaves_no_container(podman, lab, workspace):
+    configure(workspace, Automation={"launcher": "docker"}, Launcher=launcher(podman))
+    checks.check_killed_controller(lab, workspace)
+    check_no_container_is_left(lab, podman)
+
+
+@lab_test
+def test_a_frozen_worker_is_killed(podman, lab, workspace):
+    configure(workspace, Launcher=launcher(podman))
+    checks.check_frozen_worker_is_killed(lab, workspace, "docker")
+    check_no_container_is_left(lab, podman)
+
+
+def test_what_a_host_with_gpus_and_rdma_passes_on():
+    docker = Machine(
+        engine=("docker",),
+        podman=False,
+        user="1000:100",
+        home="/home/me",
+        unlimited_memlock=False,
+        gpus=("0", "1"),
+        devices=("/dev/infiniband/uverbs0",),
+        folders=(),
+    )
+    podman = dataclasses.replace(docker, podman=True)
+    assert {"--gpus=device=1", "--ulimit=memlock=-1:-1", "--user=1000:100"} < {
+        *run_options(docker, 3)
+    }
+    assert {"--device=nvidia.com/gpu=0", "--userns=keep-id"} < {*run_options(podman, 2)}
+    assert "--gpus=all" in run_options(docker, None)
+    assert "--ulimit=memlock=-1:-1" not in run_options(podman, 0)
+    assert "--privileged" not in run_options(docker, 0) + run_options(podman, 0)
