@@ -53,10 +53,8 @@ def seated(settings: Settings, nodes: list[NodeAddress], id: int) -> Iterator[tu
         home = make_home(f"by hand: {settings.options.get('group', '')}", id)
         stack.callback(remove_home, home)
         _log.info("joining as node %d; the leader is at %s", id, nodes[0].address)
-        # A node whose address is not listed goes by its route to the leader.
-        listed = {node.id: node.address or nodes[0].address for node in nodes}
-        if this.address and not address:
-            listed[id] = this.address
+        listed = list(nodes)
+        listed[position] = NodeAddress(id, address or this.address or "")
         with rdmap2p.join(listed, id=id, port=this.port or None, **settings.options) as node:
             service = stack.enter_context(contextlib.closing(Service(node, home, traits)))
             _log.info("%s %d is ready at %s", "worker" if position else "leader", id, node.address)

@@ -201,8 +201,7 @@ class Service:
         return m.Outcome(report, None, self._registration_seconds(payload) - registered)
 
     def _registration_seconds(self, payload: Payload | None) -> float:
-        rdma = self._node._station.links.rdma
-        return rdma.registration_seconds(payload.region) if payload else 0.0
+        return (payload and self._node._registration_seconds(payload)) or 0.0
 
     def _receive(
         self, request: m.Multicast, where: str, role: dict[str, Any], caller: Caller
