@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -73,7 +72,6 @@ class Client:
             if not self._state.is_here:
                 raise
             process.kill()
-            shutil.rmtree(self._state.endpoint, ignore_errors=True)
             state.forget(self._name)
         deadline = time.monotonic() + _EXIT_SECONDS
         while process.running() and time.monotonic() < deadline:

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import os
 import re
+import shutil
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -72,6 +73,10 @@ def write_state(name: str, state: State) -> None:
 
 
 def forget(name: str) -> None:
+    """Remove the state file, and the socket's folder that it names."""
+    with contextlib.suppress(Error):
+        if (state := read_state(name)).is_here:
+            shutil.rmtree(state.endpoint, ignore_errors=True)
     _path(name).unlink(missing_ok=True)
 
 
@@ -93,6 +98,7 @@ def claim(name: str) -> Iterator[None]:
                 f"a cluster called {name!r} is already up; choose another --name, "
                 f"or run `rdmap2p down --name {name}`"
             )
+        forget(name)
         try:
             yield
         finally:
