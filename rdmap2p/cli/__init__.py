@@ -5,6 +5,7 @@ A subcommand returns its exit status, or None for success, and raises `rdmap2p.E
 
 from __future__ import annotations
 
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -60,8 +61,11 @@ def _run(args: list[str]) -> int:
         print(f"rdmap2p {rdmap2p.__version__}")
         return 0
     if args == ["worker", "--controlled"]:  # without typer: its start-up is scale-out time
+        gc.disable()  # nothing that imports make is garbage
         from rdmap2p.cluster.worker.controlled import run
 
+        gc.freeze()
+        gc.enable()
         run()
 
     import typer

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable
 from typing import Annotated
 
@@ -14,7 +16,7 @@ import typer
 
 from rdmap2p._errors import InputError
 from rdmap2p.cli import options as o
-from rdmap2p.cli.display import conclude, progress_bars
+from rdmap2p.cli.display import conclude
 from rdmap2p.cli.output import FAILURE, print_error
 from rdmap2p.cluster import orders
 from rdmap2p.cluster.config import Settings
@@ -50,6 +52,8 @@ def _deliver(
     order: orders.ScaleOut,
     json: bool,
 ) -> int:
+    from rdmap2p.cli.bars import progress_bars
+
     with progress_bars() as show:
         record = carry_out(order, show)
     return conclude(record.report, record.error, json)
@@ -149,6 +153,8 @@ def scale_out(
                     )
             return _deliver(Client(cluster).carry_out, order, json)
 
+        # Imported while this process would only wait for the leader to start.
+        threading.Thread(target=importlib.import_module, args=("rdmap2p.cli.bars",)).start()
         controller = Controller(
             _for_launcher(settings, order),
             None,
