@@ -19,8 +19,7 @@ from rdmap2p.cluster.config import Settings
 from rdmap2p.cluster.logs import Formatter
 from rdmap2p.cluster.orders import model_name
 from rdmap2p.cluster.preparation import choose_target
-from rdmap2p.cluster.worker.manual import find_seat, seated, take_part
-from rdmap2p.weights import resolve_model
+from rdmap2p.cluster.worker.manual import find_origin, find_seat, seated, take_part
 
 _log = logging.getLogger("rdmap2p.worker")
 
@@ -96,10 +95,9 @@ def worker(
     if source is not None and (source not in ids or (source == id and not model)):
         raise InputError(f"--from {source} must be one of the nodes {ids}, started with --model")
     source = ids[0] if source is None else source
-    origin = None
-    if source == id and model:
-        filters = tuple(include or ()), tuple(exclude or ())
-        origin = m.Origin(resolve_model(model, *filters), *filters)
+    origin = (
+        find_origin(model, include or (), exclude or (), id) if source == id and model else None
+    )
     target = choose_target(
         dest or settings.automation.dest, settings.options.get("device"), os.getcwd()
     )

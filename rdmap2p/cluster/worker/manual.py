@@ -5,17 +5,18 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import rdmap2p
 from rdmap2p._errors import InputError
 from rdmap2p.cluster import messages as m
 from rdmap2p.cluster.config import Settings
 from rdmap2p.cluster.worker.home import make_home, remove_home
-from rdmap2p.cluster.worker.service import Caller, Service, Traits
+from rdmap2p.cluster.worker.service import Caller, Service, Traits, path_of
 from rdmap2p.group.environment import from_environment
 from rdmap2p.group.node import Node
 from rdmap2p.group.nodefile import NodeAddress
+from rdmap2p.weights import open_model, resolve_model, synthetic
 
 _log = logging.getLogger("rdmap2p.worker")
 
@@ -40,6 +41,16 @@ def find_seat(settings: Settings, id: int | None) -> tuple[list[NodeAddress], in
     if id not in ids:
         raise InputError(f"there is no node {id}; give --id one of {', '.join(map(str, ids))}")
     return nodes, id
+
+
+def find_origin(model: str, include: Sequence[str], exclude: Sequence[str], id: int) -> m.Origin:
+    """Checked before the source joins, so that the others keep waiting while a typo is mended."""
+    origin = m.Origin(resolve_model(model, include, exclude), tuple(include), tuple(exclude))
+    if model.startswith(synthetic.PREFIX):
+        synthetic.synthetic_size(model)
+    else:
+        open_model(path_of(origin, id), include=include, exclude=exclude).close()
+    return origin
 
 
 @contextlib.contextmanager

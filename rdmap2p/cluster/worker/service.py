@@ -60,6 +60,12 @@ class Traits:
     shareable: bool
 
 
+def path_of(origin: m.Origin, id: int) -> str:
+    """Links are kept: in a hub snapshot, a file has its name only as a link."""
+    path = os.path.expanduser(origin.path.replace("{id}", str(id)))
+    return path if path.startswith(SYNTHETIC) else os.path.abspath(path)
+
+
 class Service:
     """Requests may run at the same time, each on its own thread."""
 
@@ -103,11 +109,6 @@ class Service:
     def _path(self, template: str) -> str:
         return os.path.realpath(os.path.expanduser(template.replace("{id}", str(self._node.id))))
 
-    def _origin(self, origin: m.Origin) -> str:
-        """Links are kept: in a hub snapshot, a file has its name only as a link."""
-        path = os.path.expanduser(origin.path.replace("{id}", str(self._node.id)))
-        return path if path.startswith(SYNTHETIC) else os.path.abspath(path)
-
     def _device(self, setting: str) -> str:
         return hardware.choose_device(setting, self._traits.device_id, self._traits.slot)
 
@@ -122,7 +123,7 @@ class Service:
         )
 
     def _stamp(self, origin: m.Origin) -> str:
-        path = Path(self._origin(origin))
+        path = Path(path_of(origin, self._node.id))
         if origin.path.startswith(SYNTHETIC) or not path.exists():
             return ""
         checkpoint = Checkpoint(path, Filter(origin.include, origin.exclude))
@@ -155,7 +156,7 @@ class Service:
 
     def load(self, request: m.Load) -> int:
         """Files are sent from the disk, and go to memory as well only if that is a GPU's."""
-        origin, path = request.origin, self._origin(request.origin)
+        origin, path = request.origin, path_of(request.origin, self._node.id)
         try:
             device = self._device(request.device or "cpu")
         except InputError:  # a source without a GPU can still feed nodes that have one
