@@ -165,4 +165,4 @@ def scale_out(
         with contextlib.closing(controller):
             status = _deliver(controller.carry_out, order, json)
             print(f"Logs: {controller.folder}", file=sys.stderr if json else sys.stdout, flush=True)
-            return _await_commands(controller, status) if command else status
+            return _await_commands(controller, status) if command and status != FAILURE else status

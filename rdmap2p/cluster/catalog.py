@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rdmap2p._errors import Error, InputError
@@ -36,6 +36,15 @@ def stamp_on(handle: WorkerHandle, origin: Origin) -> str | None:
     if isinstance(stamp, Error):
         raise attribute(handle, stamp)
     return stamp or None
+
+
+def reread(entry: Entry, reader: WorkerHandle) -> Entry:
+    """For a model that no node holds any more: the next version, if its files have changed."""
+    stamp = None if entry.downloaded else stamp_on(reader, entry.origin)
+    if stamp in (None, entry.stamp):
+        return entry
+    model = Model(entry.model.name, entry.model.version + 1)
+    return replace(entry, model=model, reader=reader, stamp=stamp)
 
 
 def _locate(order: orders.ScaleOut, known: Entry | None) -> tuple[str, bool]:

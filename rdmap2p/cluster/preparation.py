@@ -13,7 +13,7 @@ import msgspec
 from rdmap2p._errors import Error, InputError
 from rdmap2p._units import format_size
 from rdmap2p.cluster import messages, orders
-from rdmap2p.cluster.catalog import Catalog, Entry, attribute, stamp_on
+from rdmap2p.cluster.catalog import Catalog, Entry, attribute, reread, stamp_on
 from rdmap2p.cluster.crew import Crew
 from rdmap2p.cluster.handle import Call, WorkerHandle, WorkerLost, ask
 from rdmap2p.cluster.messages import Model, Origin, Surveyed, Target
@@ -55,23 +55,27 @@ def prepare(
             raise Error(f"{handle} cannot be a source: {handle.error}; choose another")
     entry = catalog.identify(order, named[0] if named else None, crew.leader)
     device = order.device or crew.settings.options.get("device")
-    plan = Plan(entry.model, choose_target(order.dest, device, order.cwd), {})
+    plan = Plan(entry.model, choose_target(order.dest, device, order.cwd), {}, entry.size)
 
     surveys = _survey(crew.select(None), plan)
     _refuse_if_none_can({h: surveys[h].problem for h in targets if h in surveys})
     count = len(named) if isinstance(order.sources, list) else order.sources
     sources = named or _choose_sources(surveys, count, targets if order.to else [])
     plan.handles = {handle.id: handle for handle in (*sources, *targets)}
-    fresh = [handle for handle in sources if handle not in surveys or not surveys[handle].tier]
+    holders = [handle for handle, survey in surveys.items() if survey.tier]
+    fresh = [handle for handle in sources if handle not in holders]
+    if entry.size and not holders:
+        entry = reread(entry, sources[0])
+        plan.model = entry.model
     try:
         if fresh:
             _load(crew, entry, fresh, plan)
             sources = [handle for handle in sources if handle.id not in plan.failed]
             if not sources:
                 raise Error(f"{fresh[0]} could not load the model: {plan.failed[fresh[0].id]}")
-            _compare(sources, entry)
+            _compare([*dict.fromkeys([*holders[:1], *sources])], entry)
             surveys = _survey(list(surveys), plan)  # loading took memory
-        plan.size, plan.sources = entry.size, [handle.id for handle in sources]
+        plan.sources = [handle.id for handle in sources]
         # A source needs no second copy, unless it is named or must run the command.
         spared = [] if order.to or order.command else sources
         _assign([handle for handle in targets if handle not in spared], surveys, plan)
@@ -80,6 +84,7 @@ def prepare(
             handle.call(messages.Evict(name=entry.model.name, version=entry.model.version), object)
         raise
     plan.delta &= not order.cold
+    entry.size = plan.size
     catalog.add(entry)
     return plan
 
@@ -128,7 +133,7 @@ def _load(crew: Crew, entry: Entry, handles: Sequence[WorkerHandle], plan: Plan)
         elif isinstance(answer, Error):
             raise attribute(handle, answer)
         else:
-            entry.size = answer
+            plan.size = answer
 
 
 def _upload(handle: WorkerHandle, entry: Entry) -> Origin:
@@ -157,7 +162,7 @@ def _uploaded(handle: WorkerHandle, call: Call[str]) -> str:
 
 
 def _compare(sources: Sequence[WorkerHandle], entry: Entry) -> None:
-    """Receivers mix the sources' blocks, so these must hold the very same bytes."""
+    """Receivers mix the blocks of sources, and a version has one content wherever it is."""
     if len(sources) < 2:
         return
     prints: dict[str, WorkerHandle] = {}
@@ -170,7 +175,7 @@ def _compare(sources: Sequence[WorkerHandle], entry: Entry) -> None:
         first, second, *_ = prints.values()
         raise InputError(
             f"{first} and {second} hold different bytes for {entry.asked}; "
-            "make their copies identical, or use one source"
+            "make their copies identical, or choose other sources"
         )
 
 
