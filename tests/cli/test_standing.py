@@ -1,0 +1,133 @@
+"""`rdmap2p up`, `status`, `down`, and `scale-out --cluster`."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rdmap2p
+from rdmap2p.cluster.launchers import command
+from tests.support.commands import (
+    SLOW_MODEL,
+    await_log,
+    by_id,
+    contents,
+    finish,
+    make_model,
+    refusal,
+    run,
+    run_json,
+    running,
+    started,
+    wait_until,
+)
+
+
+@contextlib.contextmanager
+def standing(name, workers):
+    try:
+        yield run_json("up", "--name", name, "--workers", workers)
+    finally:
+        subprocess.run(command(["down", name]), capture_output=True)
+
+
+def state_file(name):
+    return Path("state", "rdmap2p", "clusters", f"{name}.json")
+
+
+def test_a_standing_cluster_from_up_to_down():
+    tensors = make_model("elsewhere/model")
+    with standing("serving", 4) as up:
+        assert [node["alive"] for node in up["nodes"]] == [True] * 4
+        assert "already up" in refusal("up", "--name", "serving")
+
+        order = ["scale-out", "--cluster", "serving"]
+        first = run_json(*order, "model", "--name", "llama", "--to", "1", cwd="elsewhere")
+        assert list(by_id(first)) == [0, 1]
+        second = run_json(*order, "llama", "--from", 1, "--to", "2-3", "--dest", "out/{id}")
+        assert (second["sources"], list(by_id(second))) == ([1], [1, 2, 3])
+        assert contents("out/3") == contents("elsewhere/model")
+
+        nodes = run_json("status")["nodes"]
+        held = [[(m["name"], m["version"], m["tier"]) for m in node["models"]] for node in nodes]
+        assert held == [[("llama", 1, tier)] for tier in ("disk", "host", "disk", "disk")]
+        assert all(node["hardware"]["free_memory"] > 0 for node in nodes)
+        assert run("status", "--name", "serving").stdout.count("llama") == 4
+
+        with rdmap2p.Cluster.connect("serving") as cluster:
+            assert cluster.add_workers(1) == [4]
+            assert cluster.scale_out("llama", to=[4]).sources == [1]
+            weights = rdmap2p.attach("llama", cluster="serving", node=4)
+            cluster.remove_workers([2, 3])
+            cluster.evict("llama")
+            with pytest.raises(rdmap2p.InputError, match="leader"):
+                cluster.remove_workers([0])
+        nodes = run_json("status", "serving")["nodes"]
+        assert {node["id"]: node["models"] for node in nodes} == {0: [], 1: [], 4: []}
+
+        run("down")
+        assert not any(running(node["pid"]) for node in nodes)
+        assert os.listdir("runtime") == []
+        assert "no cluster is called" in refusal("status")
+    assert all(np.array_equal(np.from_dlpack(weights[name]), tensors[name]) for name in tensors)
+
+
+def test_a_client_that_is_interrupted_cancels_its_scale_out():
+    with standing("c", 2), rdmap2p.Cluster.connect("c") as cluster:
+        with started("scale-out", SLOW_MODEL, "--cluster", "c", "--block-size", 32) as client:
+            await_log("sending")
+            client.send_signal(signal.SIGINT)
+            finish(client, 130)
+        await_log("has gone")
+        assert cluster.status().nodes[1].models == []
+        assert cluster.scale_out(SLOW_MODEL).ok
+
+
+def test_a_dead_controller_is_reported_and_its_name_can_be_used_again():
+    with standing("c", 2) as up:
+        controller = json.loads(state_file("c").read_text())["process"]["pid"]
+        os.kill(controller, signal.SIGKILL)
+        pids = [controller, *(node["pid"] for node in up["nodes"])]
+        wait_until(lambda: not any(map(running, pids)), "all have ended")
+        assert "has ended" in refusal("status", status=1)
+        with pytest.raises(rdmap2p.Error, match="has ended"):
+            rdmap2p.Cluster.connect("c")
+        run("up", "--name", "c", "--workers", 1)
+        os.kill(json.loads(state_file("c").read_text())["process"]["pid"], signal.SIGKILL)
+        run("down", "c")
+        assert not state_file("c").exists()
+        assert not list(Path("runtime").glob("cluster-*"))
+
+
+def test_only_the_holder_of_the_key_and_the_same_format_may_give_orders():
+    with standing("c", 1):
+        state = json.loads(state_file("c").read_text())
+        key = Path(state["endpoint"], "key")
+        assert key.stat().st_mode & 0o077 == key.parent.stat().st_mode & 0o077 == 0
+        secret = key.read_text()
+        key.write_text("another")
+        assert "another secret" in refusal("status", status=1)
+        key.write_text(secret)
+
+        state_file("c").write_text(json.dumps({"format": 2}))
+        assert "format 2" in refusal("status", status=1)
+        state_file("c").write_text(json.dumps(state))
+        run("status")
+
+
+def test_in_the_foreground_it_runs_until_it_is_stopped():
+    with started("up", "--workers", 1, "--foreground") as controller:
+        assert "1 of 1 nodes up" in controller.stdout.readline()
+        run("down")
+        finish(controller)
+
+
+def test_a_cluster_that_cannot_start_says_why():
+    assert "no launcher 'pbs'" in refusal("up", "--launcher", "pbs")
+    assert "cannot name a cluster" in refusal("up", "--name", "../c")
+    assert not state_file("default").exists()
