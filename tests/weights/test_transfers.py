@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -127,3 +128,16 @@ def test_allocated_tensors_outlive_their_node_and_can_be_filled_again(pair):
     node.close()
     del pull
     torch.testing.assert_close(tensors, awkward(1), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_tensor_over_4_gib_arrives():
+    size = (4 << 30) + 12345
+    # Apart from these marks, the source's pages stay untouched and cost nothing.
+    marks = [*range(0, size, (256 << 20) - 1), (4 << 30) + 1, size - 1]
+    states = [{"big": np.zeros(size, np.uint8), "z": np.full(3, id + 1)} for id in range(2)]
+    states[0]["big"][marks] = range(1, len(marks) + 1)
+    report = run_group(2, lambda node: node.broadcast(states[node.id]))[1]
+    assert report.nodes[1].bytes_received == report.bytes == size + 24
+    assert states[1]["big"][marks].tolist() == list(range(1, len(marks) + 1))
+    assert states[1]["z"].tolist() == [1, 1, 1]
