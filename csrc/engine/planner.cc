@@ -218,11 +218,6 @@ void Planner::audition(NodeId node, const Progress& progress, double seconds) {
   const double rate = pace_.rate(node);
   if (seconds < next_audition_ || !pace_.backlogged(node)) return;
   if (static_cast<double>(bytes_ - progress.held_bytes) < rate * kWorthAuditioning) return;
-  // A head that has blocks waiting for the next node is not what holds that node back.
-  const auto trails = [&](const auto& entry) {
-    return entry.second.root == node && pace_.backlogged(entry.second.members.front());
-  };
-  if (std::any_of(teams_.begin(), teams_.end(), trails)) return;
   next_audition_ = seconds * kAuditionBackoff;
   move_to_edge(node);
 }
