@@ -13,6 +13,7 @@ from rdmap2p.cli import main
 from rdmap2p.cluster.config import ThisNode, load_node_config, load_settings, render_node_config
 from rdmap2p.cluster.config.keys import Transfer
 from rdmap2p.group.nodefile import NodeAddress
+from rdmap2p.group.options import Options
 
 ROOT = Path(__file__).parents[2]
 CLEAN = """\
@@ -119,7 +120,10 @@ def test_a_file_as_people_save_it_means_the_same(load, form):
         ("P2P", "my_ip", "192.0.2"),
         ("DERECHO", "leader_gms_port", "x"),
         ("RDMA", "provider", "psm2"),
+        ("P2P", "timeout", "0"),
+        ("RDMA", "tcp_streams", "65"),
         ("SUBGROUP/DEFAULT", "block_size", "0"),
+        ("SUBGROUP/DEFAULT", "block_size", "2GiB"),
         ("SUBGROUP/DEFAULT", "rdmc_send_algorithm", "ring_send"),
         ("LOGGER", "default_log_level", "loud"),
     ],
@@ -215,6 +219,11 @@ EVERY_OPTION = Transfer(
     *("a b", 1e-05, 2.5, "tcp", "192.0.2.0/24", 2, "mlx5_0,mlx5_1", 1, 0, 106, 3, 0, False),
     *(65536, 4, "binomial", False, "cuda:1"),
 )
+
+
+def test_files_can_set_every_keyword_of_join():
+    keywords = {field.name for field in dataclasses.fields(Options)}
+    assert keywords - {"token", "address", "port"} == vars(EVERY_OPTION).keys()
 
 
 def test_a_generated_config_is_read_back_whatever_the_variables_say(tmp_path, monkeypatch):

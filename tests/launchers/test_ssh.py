@@ -106,6 +106,16 @@ def test_a_locked_key_needs_the_agent(lab, ssh):
     run(SSH_AUTH_SOCK=str(socket))
 
 
+def test_files_that_the_settings_name(workspace, ssh):
+    folder, run = ssh
+    files = {"ssh_key": "id_ed25519", "ssh_known_hosts": "known_hosts", "ssh_config": "config"}
+    configure(workspace, Launcher={"ssh_user": USER} | {k: f"mine/{v}" for k, v in files.items()})
+    assert "ssh_key is" in run(status=2)
+    (folder / "config").write_text(f"Port {SSH_PORT}\nUser nobody")
+    folder.rename(workspace / "mine")
+    run()
+
+
 def test_host_keys_are_checked(lab, ssh):
     folder, run = ssh
     known = folder / "known_hosts"

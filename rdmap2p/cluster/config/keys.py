@@ -9,6 +9,7 @@ from typing import Any
 
 from rdmap2p.cluster.config import values
 from rdmap2p.group.nodefile import parse_host, parse_id
+from rdmap2p.group.options import Options
 
 # Older spellings, by section. They are renamed in each file, before the files are merged.
 ALIASES = {
@@ -27,6 +28,12 @@ class Key:
 def _key(parse: Callable[[str], Any], *places: str, default: object = None) -> Any:
     """A field that is read from `places`: each `Section.key`, or `Section` for its own name."""
     return dataclasses.field(default=default, metadata={"parse": parse, "places": places})
+
+
+def _option(name: str, parse: Callable[[str], Any], *places: str) -> Any:
+    """A keyword of `join`, held to its limits here, where the file and the line are known."""
+    check = next(f.metadata["check"] for f in dataclasses.fields(Options) if f.name == name)
+    return _key(lambda text: check(parse(text)), *places)
 
 
 def keys_of(kind: type) -> Iterator[Key]:
@@ -97,11 +104,11 @@ class Transfer:
     """Keywords of `join`, under their own names."""
 
     group: str | None = _key(values.line, "P2P")
-    timeout: float | None = _key(values.seconds, "P2P")
-    failure_timeout: float | None = _key(values.seconds, "P2P")
+    timeout: float | None = _option("timeout", values.deadline, "P2P")
+    failure_timeout: float | None = _option("failure_timeout", values.deadline, "P2P")
     transport: str | None = _key(values.transport, "RDMA.provider")
     interface: str | None = _key(values.word, "RDMA")
-    tcp_streams: int | None = _key(values.count, "RDMA")
+    tcp_streams: int | None = _option("tcp_streams", values.count, "RDMA")
     rdma_device: str | None = _key(values.line, "RDMA")
     rdma_port: int | None = _key(values.integer(1, 255), "RDMA")
     gid_index: int | None = _key(values.integer(0, 255), "RDMA")
@@ -109,7 +116,7 @@ class Transfer:
     service_level: int | None = _key(values.integer(0, 15), "RDMA")
     pkey_index: int | None = _key(values.integer(0, 65535), "RDMA")
     require_gpudirect: bool | None = _key(values.boolean, "RDMA")
-    block_size: int | None = _key(values.size, "SUBGROUP/DEFAULT")
+    block_size: int | None = _option("block_size", values.size, "SUBGROUP/DEFAULT")
     window: int | None = _key(values.count, "SUBGROUP/DEFAULT.window_size")
     algorithm: str | None = _key(values.algorithm, "SUBGROUP/DEFAULT.rdmc_send_algorithm")
     verify: bool | None = _key(values.boolean, "SUBGROUP/DEFAULT")

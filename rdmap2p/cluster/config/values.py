@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
 from collections.abc import Callable, Mapping
@@ -30,6 +31,10 @@ def seconds(text: str) -> float:
     if not match or match[2] not in _UNIT_SECONDS or len(text) > 40:
         raise ValueError("use a number of seconds, such as 4 or 0.5")
     return float(match[1]) * _UNIT_SECONDS[match[2]]
+
+
+def deadline(text: str) -> float:
+    return math.inf if text.lower() == "inf" else seconds(text)
 
 
 def size(text: str) -> int:

@@ -74,7 +74,9 @@ def read_config(path: str | None) -> paramiko.SSHConfig:
             lines += ["Host *", *_with_includes(file, base)]
         return paramiko.SSHConfig.from_text("\n".join(lines))
     except (paramiko.SSHException, ValueError) as error:
-        raise InputError(f"cannot read {' or '.join(files)}: {error}") from error
+        raise InputError(
+            f"cannot read {' or '.join(files)}: {error}; mend it, or set ssh_config in [Launcher]"
+        ) from error
 
 
 def _paths(text: str) -> list[str]:

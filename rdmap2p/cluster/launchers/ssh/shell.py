@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import os
 import re
 import shlex
 import threading
@@ -83,6 +84,8 @@ class RemoteShell:
     """Runs commands over SSH as the settings and the user's SSH config say. Thread-safe."""
 
     def __init__(self, settings: Settings) -> None:
+        if (key := settings.launch.ssh_key) and not os.access(key, os.R_OK):
+            raise InputError(f"ssh_key is {key}, which cannot be read; check the path")
         self._settings = settings
         self._config = read_config(settings.launch.ssh_config)
         self._lock = threading.Lock()
