@@ -26,6 +26,10 @@ class NoPath(ConnectionError):
     """The two nodes' settings and hardware allow no transport. Trying again will not help."""
 
 
+class Busy(ConnectionError):
+    """The peer's host took the call, but its Python, which may lack the GIL, did not answer."""
+
+
 @dataclass(frozen=True)
 class Route:
     peer: int
@@ -146,6 +150,8 @@ class Links:
                 yield sock, answer
             except JoinError as error:
                 raise ConnectionError(str(error)) from None
+            except TimeoutError:
+                raise Busy("it took the connection, but did not answer") from None
             finally:
                 with self._lock:
                     self._dialing.discard(sock)

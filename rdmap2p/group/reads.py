@@ -12,6 +12,7 @@ from rdmap2p._errors import InputError, TransferError
 from rdmap2p._report import Report
 from rdmap2p.group import messages as m
 from rdmap2p.group.collective import as_transfer_error, describe
+from rdmap2p.group.links import Route
 from rdmap2p.group.options import checked, count, node_id
 from rdmap2p.group.session import Ledger, Session, from_one
 from rdmap2p.group.station import Station, Stopwatch
@@ -75,6 +76,11 @@ class Registration:
 class _Read(Session):
     def give_up_on(self, peer: int, reason: str) -> None:
         raise TransferError(f"cannot read from node {peer}: {reason}")
+
+    def keep_trying(self, route: Route, reason: str) -> None:
+        # No plan comes for a read, but the leader aborts a question about a node that it has lost.
+        self._station.send(m.Who(self._operation.id, 0, route.peer))
+        super().keep_trying(route, reason)
 
 
 def read(station: Station, remote: tuple[int, int, int], into: object, offset: int) -> Report:

@@ -12,7 +12,7 @@ from rdmap2p import _core
 from rdmap2p._errors import InputError, TransferError
 from rdmap2p._report import LinkReport, NodeReport
 from rdmap2p.group import messages as m
-from rdmap2p.group.links import Bundle, NoPath, Route
+from rdmap2p.group.links import Bundle, Busy, NoPath, Route
 from rdmap2p.group.station import Operation, Stopwatch
 
 _log = logging.getLogger("rdmap2p")
@@ -191,6 +191,11 @@ class Session:
         _log.info("node %d cannot get blocks from node %d: %s", self._station.id, peer, reason)
         self._station.send(m.Blame(self._operation.id, peer, m.printable(reason)))
 
+    def keep_trying(self, route: Route, reason: str) -> None:
+        """For up to `timeout`. The leader hears heartbeats, and replaces a sender that is dead."""
+        options = self._station.options
+        self._setback(route, reason, options.timeout / options.link_timeout)
+
     def _release(self) -> None:
         self._routes = {}
         while self._bundles:
@@ -219,27 +224,29 @@ class Session:
         if not bundle.devices:
             del self._bundles[bundle.route]
             hopeless = notice.kind == _Kind.LINK_DAMAGED and not device
-            self._setback(bundle.route, notice.text, hopeless)
+            self._setback(bundle.route, notice.text, 1 if hopeless else _ATTEMPTS)
 
     def _dialed(self, event: _Dialed) -> None:
         self._dialing.discard(event.route)
-        if event.error:
+        if isinstance(event.error, Busy):
+            self.keep_trying(event.route, str(event.error))
+        elif event.error:
             hopeless = isinstance(event.error, NoPath | TimeoutError)
-            self._setback(event.route, str(event.error), hopeless)
+            self._setback(event.route, str(event.error), 1 if hopeless else _ATTEMPTS)
         elif event.route in self._routes.values():
             self._connect(event.route)
 
-    def _setback(self, route: Route, reason: str, hopeless: bool) -> None:
+    def _setback(self, route: Route, reason: str, limit: float) -> None:
         if route not in self._routes.values():
             return
         blocks = self.counters()[2]
         attempts, then = self._setbacks.get(route.peer, (0, blocks))
         attempts = attempts + 1 if then == blocks else 1
         self._setbacks[route.peer] = (attempts, blocks)
-        if hopeless or attempts >= _ATTEMPTS:
+        if attempts >= limit:
             self.give_up_on(route.peer, reason)
         else:
-            self._connect(route, delay=(attempts - 1) * _RETRY_SECONDS)
+            self._connect(route, delay=min(attempts - 1, _ATTEMPTS) * _RETRY_SECONDS)
 
     def _connect(self, route: Route, delay: float = 0.0) -> None:
         while route not in self._bundles and route not in self._dialing:
