@@ -76,7 +76,10 @@ class Offer:
         self.version = version
 
     def wait(self, nodes: int = 1, *, timeout: float | None = None) -> list[int]:
-        """Waits until this many other nodes have got this version, and returns their ids."""
+        """Waits until this many other nodes have got this version, and returns their ids.
+
+        Without a `timeout`, the node's bounds only the time in which nobody is fetching it.
+        """
         wanted = checked("nodes", nodes, count)
         with self._station.begin() as operation:
             self._station.send(m.Watch(operation.id, self._op, wanted))

@@ -193,7 +193,7 @@ class Roster(Reply):
 
 
 class Waiting(Reply):
-    """No version matches yet."""
+    """To a Fetch: no version matches yet. To a Watch: copies are on their way."""
 
 
 class Prepare(Reply):

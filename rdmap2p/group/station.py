@@ -72,8 +72,12 @@ class Operation:
         return [self._inbox.get() for _ in range(self._inbox.qsize())]
 
     def roster(self, timeout: float | None, waiting_for: str) -> dict[int, Address]:
+        """Without a `timeout` it is the node's, counted from the last word of progress."""
         seconds = self.station.options.timeout if timeout is None else timeout
-        answer = self.next(min(seconds, 1e7))
+        clock = Stopwatch()
+        while isinstance(answer := self.next(min(seconds - clock(), 1e7)), m.Waiting):
+            if timeout is None:
+                clock = Stopwatch()
         if not isinstance(answer, m.Roster):
             raise Timeout(f"waited {seconds:g} s in vain for {waiting_for}")
         return answer.addresses

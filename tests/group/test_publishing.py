@@ -150,11 +150,13 @@ def test_pulls_can_be_awaited_and_cancelled_from_asyncio():
 def test_weights_that_change_while_served_are_never_delivered_unless_copied():
     weights = model()
     with group(2) as (publisher, replica):
-        publisher.publish("live", weights)
+        offer = publisher.publish("live", weights)
         publisher.publish("copied", weights, copy=True)
         weights["layers.0.weight"][100_000] ^= 1
         with pytest.raises(rdmap2p.TransferError, match="changed while"):
             replica.fetch("live").wait()
+        with pytest.raises(rdmap2p.TransferError, match="no node holds"):
+            offer.wait()
         pull = replica.fetch("copied")
         assert pull.wait().ok and same(pull.tensors, model())
 
@@ -214,3 +216,14 @@ def test_an_offer_that_is_withdrawn_cannot_be_waited_for():
         node.unpublish("m")
         with pytest.raises(rdmap2p.Error, match="withdrawn"):
             offer.wait()
+
+
+def test_the_nodes_timeout_does_not_limit_an_offer_that_is_being_fetched(held_up):
+    with group(2, each={0: {"timeout": 1}}) as (publisher, replica):
+        offer = publisher.publish("m", model())
+        replica.fetch("m")
+        held_up.reached()
+        with pytest.raises(rdmap2p.Timeout):
+            offer.wait(timeout=0.3)
+        threading.Timer(1.5, held_up.set).start()
+        assert offer.wait() == [1]

@@ -111,9 +111,10 @@ class Catalog:
         for version, name in list(self._active.items()):
             version.advance()
             versions = self._models[name].versions
-            if version.abandoned and versions.get(version.number) is version:
+            if version.abandoned:
                 version.end(f"no node holds version {version.number} of {name!r} any more")
-                del versions[version.number]
+                if versions.get(version.number) is version:
+                    del versions[version.number]
             if version.abandoned or not version.busy:
                 del self._active[version]
 

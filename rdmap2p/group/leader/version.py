@@ -15,6 +15,7 @@ Call = tuple[int, int]  # node, op
 
 # Fetches that are ready wait this long for others that are preparing, to be planned together.
 _BATCH_SECONDS = 0.02
+_REASSURE_SECONDS = 0.1
 
 
 class Version:
@@ -33,6 +34,7 @@ class Version:
         self._draining: dict[int, int] = {}
         self._copies: set[int] = set()
         self._watches: dict[Call, int] = {}
+        self._reassure_at = 0.0
 
     @property
     def available(self) -> bool:
@@ -135,6 +137,13 @@ class Version:
             for node, op in list(self._draining.items()):
                 self._roll.send(node, m.Finish(op))
                 self.drop((node, op), "it withdrew it")
+        self._answer_watches(now)
+
+    def _answer_watches(self, now: float) -> None:
+        if self.running and now >= self._reassure_at:
+            self._reassure_at = now + _REASSURE_SECONDS
+            for node, op in self._watches:
+                self._roll.send(node, m.Waiting(op))
         for (node, op), count in list(self._watches.items()):
             if len(self._copies) - (node in self._copies) >= count:
                 others = dict.fromkeys(sorted(self._copies - {node}), ("", 0))
@@ -142,5 +151,6 @@ class Version:
                 del self._watches[node, op]
 
     def end(self, reason: str) -> None:
-        for node, op in self._watches:
+        while self._watches:
+            (node, op), _ = self._watches.popitem()
             self._roll.send(node, m.Abort(op, reason))
