@@ -56,7 +56,7 @@ class Pull:
         """Waits until the tensors at or under a dotted name are whole and checked."""
         clock = Stopwatch()
         payload = self._payload(timeout)
-        entries = payload.manifest.select(prefix)
+        entries = payload.select(prefix)
         if not entries:
             raise InputError(
                 f"no tensor of {self.name!r} is at or under {prefix!r}; names match by whole "

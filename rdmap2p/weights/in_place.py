@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Iterable, Mapping
 
@@ -14,7 +15,7 @@ from rdmap2p.weights.cache import RegionCache
 from rdmap2p.weights.manifest import Manifest, TensorEntry
 from rdmap2p.weights.matching import match
 from rdmap2p.weights.payload import Payload, Range, copy_out
-from rdmap2p.weights.sharing import Sharing
+from rdmap2p.weights.sharing import Sharing, span
 from rdmap2p.weights.views import PackedView
 
 
@@ -98,6 +99,23 @@ class _Filling(ArraysPayload):
         }
         self._unsettled = {*self._views, *self._copies}
         self._lock = threading.Lock()
+
+    def select(self, prefix: str) -> list[TensorEntry]:
+        entries, stem = self.manifest.by_name, prefix.rstrip(".") + "."
+        found = self.manifest.select(prefix)
+        for name in self._only_here:
+            if f"{name}.".startswith(stem):
+                start, stop = span(self._arrays[name])
+                for other in self._arrays.keys() & entries.keys():
+                    low, high = span(self._arrays[other])
+                    if low < stop and start < high:
+                        found.append(entries[other])
+        return found
+
+    @functools.cached_property
+    def _only_here(self) -> set[str]:
+        """Names that the source lacks. Each shares the memory of one that it has."""
+        return self._arrays.keys() - self.manifest.by_name.keys()
 
     def reusable(self, digests: bytes) -> list[Range]:
         self.gather()

@@ -44,6 +44,10 @@ class Payload(abc.ABC):
     def tensors(self) -> Mapping[str, object]:
         """DLPack objects by name, tied names included. They stay valid after `close`."""
 
+    def select(self, prefix: str) -> list[TensorEntry]:
+        """What has to arrive for those of `tensors` at or under a dotted name to be whole."""
+        return self.manifest.select(prefix)
+
     def reusable(self, digests: bytes) -> list[Range]:
         """Sorted, merged ranges that already hold the bytes that have these digests."""
         return []

@@ -227,3 +227,21 @@ def test_the_nodes_timeout_does_not_limit_an_offer_that_is_being_fetched(held_up
             offer.wait(timeout=0.3)
         threading.Timer(1.5, held_up.set).start()
         assert offer.wait() == [1]
+
+
+@pytest.mark.parametrize("name", ["head", "head.weight", "view"])
+def test_wait_for_covers_tied_names_that_the_source_lacks(held_up, name):
+    weights = {"embed": np.arange(1.0, 100_000), "head.bias": np.zeros(0)}
+    into = blank(weights)
+    into |= {"head.weight": into["embed"], "view": into["embed"][5:9]}
+    with group(2) as (publisher, replica):
+        publisher.publish("m", weights)
+        pull = replica.fetch("m", into=into)
+        held_up.reached()
+        try:
+            with pytest.raises(rdmap2p.Timeout):
+                pull.wait_for(name, timeout=0.05)
+        finally:
+            held_up.set()
+        pull.wait_for(name)
+        assert into["head.weight"].all()
