@@ -9,7 +9,7 @@ from typing import Any
 from rdmap2p._errors import InputError
 from rdmap2p.group import environment, network
 from rdmap2p.group.auth import Credentials, resolve_token
-from rdmap2p.group.joining import Seat, become_leader, become_member
+from rdmap2p.group.joining import Seat, WrongGroup, become_leader, become_member
 from rdmap2p.group.messages import MAX_NODES
 from rdmap2p.group.node import Node
 from rdmap2p.group.nodefile import NodeAddress, read_nodes
@@ -35,6 +35,24 @@ def _listed(nodes: Nodes) -> list[NodeAddress]:
     if not listed:
         raise InputError("nodes is empty; list at least the leader")
     return listed
+
+
+def _join_running(leader: str, id: int | None, token: str, options: Options) -> Node:
+    host, port = network.split_address(leader)
+
+    def enter(group: str) -> Node:
+        credentials = Credentials(group, token)
+        seat = Seat(id, None, host, port or options.port, credentials, open_group=True)
+        return Node(become_member(seat, options))
+
+    try:
+        return enter(options.group or "")
+    except WrongGroup:
+        # By default `lead` gives a group no name, and `join` gives it the job's.
+        job = None if options.group else environment.job_group()
+        if job is None:
+            raise
+    return enter(job)
 
 
 def join(
@@ -68,10 +86,7 @@ def join(
     if leader is not None:
         if nodes is not None:
             raise InputError("give nodes or leader, not both")
-        host, own_port = network.split_address(leader)
-        credentials = Credentials(options.group or "", resolve_token(token))
-        seat = Seat(id, None, host, own_port or options.port, credentials, open_group=True)
-        return Node(become_member(seat, options))
+        return _join_running(leader, id, resolve_token(token), options)
 
     placement = environment.from_environment() if nodes is None or id is None else None
     if nodes is not None:

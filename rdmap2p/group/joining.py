@@ -50,6 +50,10 @@ class Membership:
     resources: contextlib.ExitStack  # Closes all of it, in order.
 
 
+class WrongGroup(JoinError):
+    """The address that was given is that of another group's leader."""
+
+
 class _Retry(ConnectionError):
     pass
 
@@ -222,7 +226,7 @@ def _find_leader(
                 reasons.append("no answer")
             except OSError as error:
                 if isinstance(error, OtherGroup) and seat.open_group and seat.port:
-                    raise JoinError(
+                    raise WrongGroup(
                         f"the leader at {seat.leader_host}:{port} leads another group than "
                         f"{seat.credentials.group or 'the default one'}; give both the same name"
                     ) from None

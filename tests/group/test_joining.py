@@ -199,3 +199,14 @@ def open_name(task):
             return file.read().strip()
     except OSError:
         return None
+
+
+def test_an_address_is_enough_to_join_a_group_of_the_same_job(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "41")
+    with group(1) as (listed,), lead() as opened:
+        for leader in (listed, opened):
+            with rdmap2p.join(leader=leader.address, **DEFAULTS) as node:
+                assert node.members() == [0, 1]
+        monkeypatch.setenv("SLURM_JOB_ID", "42")
+        with pytest.raises(rdmap2p.JoinError, match="another group"):
+            rdmap2p.join(leader=listed.address, **DEFAULTS)
