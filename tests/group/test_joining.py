@@ -210,3 +210,13 @@ def test_an_address_is_enough_to_join_a_group_of_the_same_job(monkeypatch):
         monkeypatch.setenv("SLURM_JOB_ID", "42")
         with pytest.raises(rdmap2p.JoinError, match="another group"):
             rdmap2p.join(leader=listed.address, **DEFAULTS)
+
+
+@pytest.mark.filterwarnings("ignore:not every node")
+def test_a_nodes_timeout_bounds_its_wait_even_if_another_called_first():
+    weights = model()
+    with group(3, timeout=1e6, each={1: {"timeout": 0.5}}) as nodes, ThreadPoolExecutor() as pool:
+        source = pool.submit(nodes[0].broadcast, weights)
+        time.sleep(0.3)
+        report = nodes[1].broadcast(blank(weights))
+        assert "did not call within 0.5 s" in report.nodes[2].error and not source.result().ok

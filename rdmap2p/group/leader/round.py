@@ -66,6 +66,8 @@ class Round:
         self._verify |= arrival.verify
         if not self.expected:
             self._deadline = time.monotonic() + self._stall_seconds
+        elif time.monotonic() + arrival.timeout < self._deadline:
+            self._timeout, self._deadline = arrival.timeout, time.monotonic() + arrival.timeout
         if arrival.error is not None:
             self.fail(node, arrival.error)
         elif sorted(set(arrival.sources)) != self.sources:
