@@ -220,3 +220,19 @@ def test_a_nodes_timeout_bounds_its_wait_even_if_another_called_first():
         time.sleep(0.3)
         report = nodes[1].broadcast(blank(weights))
         assert "did not call within 0.5 s" in report.nodes[2].error and not source.result().ok
+
+
+@pytest.mark.filterwarnings("ignore:not every node")
+def test_a_leader_that_mismatches_and_closes_does_not_fail_a_later_caller():
+    weights = model()
+    copies = [{"other": weights["layers.1.weight"].copy()}, weights, blank(weights)]
+
+    def run(node):
+        time.sleep(0.5 if node.id == 2 else 0)
+        with node:
+            return node.broadcast(copies[node.id], source=1)
+
+    with group(3) as nodes:
+        error, _, report = on_each(nodes, outcome(run))
+    assert isinstance(error, rdmap2p.MismatchError) and same(copies[2], weights)
+    assert [row.ok for row in report.nodes] == [False, True, True]

@@ -19,7 +19,10 @@ class Member:
 
 
 class Roll:
-    def __init__(self, switchboard: _core.Switchboard, listed: list[int] | None, patience: float):
+    def __init__(
+        self, switchboard: _core.Switchboard, leader: int, listed: list[int] | None, patience: float
+    ):
+        self.leader = leader
         self.listed = listed  # None in an open group.
         self.members: dict[int, Member] = {}
         self.absent: dict[int, str] = {}  # Nodes that failed or left, and why.

@@ -193,8 +193,11 @@ class Round:
 
     def _prepare(self, content: m.Content) -> None:
         brief = msgspec.structs.replace(content, manifest=b"", digests=None)
-        while self._unprepared:
-            node = self._unprepared.pop()
+        # A leader whose weights do not match may close at once, and that waits only for a round
+        # that is running. So it is not told the model until everyone has called.
+        last = {self._roll.leader}.difference(self.sources) if self.expected else set()
+        for node in self._unprepared - last:
+            self._unprepared.remove(node)
             told = brief if node in self.sources else content
             self._roll.send(node, m.Prepare(self._ops[node], self._key, told))
         if self.expected or not self._ops.keys() <= self._ready.keys():

@@ -32,7 +32,7 @@ class Leader:
         # Silence is dealt with long before this. It ends what is alive but stuck.
         stall_seconds = max(options.timeout, 60.0) + 4 * options.link_timeout
         self._switchboard = _core.Switchboard()
-        self._roll = Roll(self._switchboard, listed, options.failure_timeout)
+        self._roll = Roll(self._switchboard, id, listed, options.failure_timeout)
         self._rounds = Rounds(self._roll, stall_seconds)
         self._catalog = Catalog(self._roll, stall_seconds)
         self._nodes: dict[int, int] = {}  # By channel.
