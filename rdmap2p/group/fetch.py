@@ -98,6 +98,10 @@ class Fetch:
                 raise InputError("this pull is being streamed, so it keeps no tensors")
             self._exposed = True
 
+    def cancel_if_streaming(self) -> None:
+        if self._streaming:
+            self.cancel()
+
     def start_streaming(self) -> bool:
         with self._changed:
             if self._streaming:

@@ -180,6 +180,8 @@ class Node:
             leader = self._membership.leader
             try:
                 if leader:
+                    # They move only as fast as the caller, which is here, takes their tensors.
+                    self._shelf.cancel_streams()
                     leader.dismiss(wait)
                 elif wait:
                     self._shelf.clear(drain=True)

@@ -57,6 +57,11 @@ class Shelf:
         for name in list(self._entries):
             self.withdraw(name, drain)
 
+    def cancel_streams(self) -> None:
+        for entry in list(self._entries.values()):
+            if isinstance(entry, Fetch):
+                entry.cancel_if_streaming()
+
     def publish(self, name: str, version: int | None, source: Callable[[], Payload]) -> Offer:
         station, version = self._station, _version("version", version)
         with self._turn(name):

@@ -245,3 +245,15 @@ def test_wait_for_covers_tied_names_that_the_source_lacks(held_up, name):
             held_up.set()
         pull.wait_for(name)
         assert into["head.weight"].all()
+
+
+@pytest.mark.parametrize("consumer", [0, 1])
+def test_close_does_not_wait_for_the_nodes_own_unfinished_stream(consumer):
+    with group(2) as nodes:
+        pull = nodes[consumer].fetch("m")
+        stream = pull.stream()
+        nodes[1 - consumer].publish("m", model(sizes=[9 << 20] * 4))
+        next(stream)
+        nodes[consumer].close()
+        with pytest.raises(rdmap2p.TransferError, match="cancelled"):
+            pull.wait()
