@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import concurrent.futures
+import contextlib
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
@@ -152,12 +153,13 @@ class Fetch:
         if earlier and earlier.key == prepare.key and earlier.segments != payload.segments:
             # This very version is here already, on disk or in other memory.
             self._ledger.modified = True
-            offset = 0
-            for segment in payload.segments:
-                copy_out(earlier.region, offset, segment)
-                offset += segment[2]
-            if digests(payload) == wanted:
-                return [(0, payload.manifest.size)]
+            with contextlib.suppress(_core.StorageError):  # Its files may have changed since.
+                offset = 0
+                for segment in payload.segments:
+                    copy_out(earlier.region, offset, segment)
+                    offset += segment[2]
+                if digests(payload) == wanted:
+                    return [(0, payload.manifest.size)]
         return payload.reusable(wanted) if self._delta else []
 
     def _receive(self, prepare: m.Prepare, manifest: Manifest) -> bool:

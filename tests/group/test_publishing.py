@@ -257,3 +257,15 @@ def test_close_does_not_wait_for_the_nodes_own_unfinished_stream(consumer):
         nodes[consumer].close()
         with pytest.raises(rdmap2p.TransferError, match="cancelled"):
             pull.wait()
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_local_copy_that_has_changed_is_fetched_from_a_peer_instead(tmp_path, on_disk):
+    local, into = model(), blank(model())
+    save_file(local, tmp_path / "model.safetensors")
+    with group(2) as (peer, node):
+        peer.publish("m", model())
+        node.publish("m", tmp_path if on_disk else local, version=1)
+        (tmp_path / "model.safetensors").write_bytes(b"")
+        local["layers.0.weight"][:] = 0
+        assert senders(node.fetch("m", into=into).wait()) == {0} and same(into, model())
