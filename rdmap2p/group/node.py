@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import itertools
-import os
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -34,7 +33,6 @@ class Node:
         self._cache = RegionCache()
         self._registrations: set[reads.Registration] = set()
         self._broadcasts = itertools.count(station.first_broadcast)
-        self._process = os.getpid()
         self._closing = threading.Lock()
         self._closed = False
         atexit.register(self.close)
@@ -171,7 +169,7 @@ class Node:
         return f"<rdmap2p.Node {self.id} of the group at {self.address}>"
 
     def _close(self, wait: bool) -> None:
-        if os.getpid() != self._process:  # A forked child has none of the node's threads.
+        if self._station.forked:
             return
         with self._closing:
             if self._closed:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import os
 import queue
 import threading
 import time
@@ -103,6 +104,7 @@ class Station:
         self.links = links
         self.runtime = links.runtime
         self._line = line
+        self._process = os.getpid()
         self._ids = itertools.count(1)
         self._changed = threading.Condition()
         self._operations: dict[int, Operation] = {}
@@ -144,7 +146,14 @@ class Station:
         else:
             del self._by_handle[handle]
 
+    @property
+    def forked(self) -> bool:
+        """Whether this is a forked child, which has the node's sockets but none of its threads."""
+        return os.getpid() != self._process
+
     def send(self, message: m.Message) -> None:
+        if self.forked:
+            raise InputError("a node does not survive fork; call join in the child process")
         try:
             self._line.switchboard.send(self._line.channel, m.encode(message))
         except ValueError as error:

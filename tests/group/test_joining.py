@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import socket
 import stat
@@ -236,3 +237,21 @@ def test_a_leader_that_mismatches_and_closes_does_not_fail_a_later_caller():
         error, _, report = on_each(nodes, outcome(run))
     assert isinstance(error, rdmap2p.MismatchError) and same(copies[2], weights)
     assert [row.ok for row in report.nodes] == [False, True, True]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_cannot_use_or_disturb_the_node():
+    def child(node):
+        calls = [node.members, lambda: node.unpublish("m"), lambda: node.broadcast({})]
+        for call in (*calls, lambda: node.fetch("m"), lambda: node.publish("n", {})):
+            with pytest.raises(rdmap2p.InputError, match="fork"):
+                call()
+        node.close()
+
+    with group(2) as (leader, member):
+        member.publish("m", model())
+        process = multiprocessing.get_context("fork").Process(target=child, args=(member,))
+        process.start()
+        process.join(DEFAULTS["timeout"])
+        process.kill()
+        assert process.exitcode == 0 and leader.fetch("m").wait().ok
