@@ -40,7 +40,7 @@ class Holding:
 
     def earlier(self) -> Earlier | None:
         payload = self._payload
-        return payload and Earlier(self._key, payload.region, payload.segments, payload)
+        return Earlier(self._key, payload.region, payload.segments, payload) if payload else None
 
     def retire(self, drain: bool) -> None:
         """Fences peers' reads: with `drain`, once no running fetch has only this copy to read."""
