@@ -43,7 +43,7 @@ using Handle = void*;  // A context, stream, module or function.
   X(kAccessReadWrite, 3, CU_MEM_ACCESS_FLAGS_PROT_READWRITE)                             \
   X(kGranularityRecommended, 1, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED)
 
-#define RDMAP2P_DECLARE(name, value, original) constexpr int name = (value);
+#define RDMAP2P_DECLARE(name, value, original) constexpr int32_t name = (value);
 RDMAP2P_CUDA_CONSTANTS(RDMAP2P_DECLARE)
 #undef RDMAP2P_DECLARE
 
