@@ -37,12 +37,19 @@ def leader_ports(group: str) -> list[int]:
 
 def split_address(text: str) -> tuple[str, int | None]:
     """The host, and the port if any, of `host`, `host:port`, `::1` or `[::1]:port`."""
+    refusal = InputError(f"{text!r} is not an address; write host, host:port or [IPv6]:port")
+    if not isinstance(text, str):
+        raise refusal
     host, colon, port = text.strip().rpartition(":")
     if not colon or (":" in host and not host.endswith("]")):
         host, port = text.strip(), ""
     host = host.strip("[]")
     if not host or (port and not (port.isdecimal() and 0 < int(port) < 65536)):
-        raise InputError(f"{text!r} is not an address; write host, host:port or [IPv6]:port")
+        raise refusal
+    try:
+        host.encode("idna")  # As the socket module will.
+    except UnicodeError:
+        raise refusal from None
     return host, int(port) if port else None
 
 

@@ -126,6 +126,8 @@ def test_no_leader_is_an_error_after_the_timeout_and_strangers_are_sent_nothing(
         ({"nodes": TWO, "id": 2}, "one of those listed: 0, 1"),
         ({"nodes": TWO, "leader": "127.0.0.1"}, "not both"),
         ({"leader": "127.0.0.1:http"}, "not an address"),
+        ({"leader": ("127.0.0.1", 1)}, "not an address"),
+        ({"nodes": ["127..0.1"] * 2, "id": 1}, "not an address"),
         ({"nodes": TWO, "id": 0, "transport": "udp"}, "auto, verbs, tcp"),
         ({"nodes": TWO, "id": 0, "timeout": 0}, "above 0"),
         ({"nodes": TWO, "id": 0, "blocksize": 5}, "did you mean block_size"),
