@@ -75,7 +75,9 @@ class Delivery:
             return
         if isinstance(message, m.Blame):
             self._complaints[node] = f"cannot get blocks from node {message.peer}: {message.reason}"
-            _log.warning("node %d %s", node, self._complaints[node])
+            # A sender that has withdrawn, as it may, is nothing to warn of.
+            if message.peer in self.holders or message.peer in self._relays:
+                _log.warning("node %d %s", node, self._complaints[node])
             self._planner.blame(node, message.peer)
             return
         if message.counters[0] != self._received.get(node, 0):
