@@ -45,6 +45,7 @@ class Delivery:
         self._held = {id: plan.size if id in plan.sources else 0 for id in plan.handles}
         self._whole: dict[int, float] = {}  # and when
         self._errors: dict[int, str] = {}
+        self._cut_off: set[int] = set()
         self._own: dict[int, NodeReport] = {}  # what nodes without the verdict say of themselves
         self._verdict: Report | None = None  # the group's report, from a node that saw the end
         self._verdict_time = 0.0
@@ -171,6 +172,7 @@ class Delivery:
         if answer.failure is not None:
             self._fail(id, answer.failure.message)
             if answer.failure.kind == "LeaderLost":  # it is out of the group for good
+                self._cut_off.add(id)
                 self._plan.handles[id].give_up(answer.failure.message)
 
     def _progress(self) -> ScaleOutProgress:
@@ -195,8 +197,10 @@ class Delivery:
                 seconds = self._whole.get(id, 0.0)
                 node = NodeReport(id=id, ok=True, bytes_received=0, bytes_sent=0, seconds=seconds)
             node = node or NodeReport(id=id, ok=False)
-            if id in self._errors:
-                node = msgspec.structs.replace(node, ok=False, error=self._errors[id])
+            if error := self._errors.get(id):
+                if id in self._cut_off and id in known and known[id].error:
+                    error = known[id].error  # it blames the leader, which the others still hear
+                node = msgspec.structs.replace(node, ok=False, error=error)
             nodes.append(node)
         return Report(
             ok=all(node.ok for node in nodes),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shlex
 import sys
 from pathlib import Path
@@ -40,6 +41,13 @@ def test_json_is_the_report_and_the_run_folder_keeps_it():
     assert {e["node"] for e in record["timeline"] if e["kind"] == "whole"} == {1, 2, 3}
     assert all(record["phases"][phase] > 0 for phase in ("startup", "load", "transfer"))
     assert os.listdir("runtime") == []
+
+
+def test_a_low_descriptor_limit_does_not_limit_the_workers():
+    def lower():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (12, 4096))
+
+    run("scale-out", "synthetic:4KiB", "--workers", 4, preexec_fn=lower)
 
 
 def test_a_group_of_one():

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -15,8 +16,9 @@ import pytest
 import rdmap2p
 from rdmap2p import Cluster
 from rdmap2p.cluster.config import load_settings
-from rdmap2p.cluster.launchers import ChildProcess, command
+from rdmap2p.cluster.launchers import ChildProcess, Launcher, NodeAddress, command
 from rdmap2p.cluster.launchers.local import LocalLauncher
+from tests.lab import hosts
 from tests.support.commands import contents, make_model, refusal, run_json
 
 PLUG_IN = """
@@ -158,6 +160,37 @@ def test_configured_waits_are_slept_only_on_request(monkeypatch):
         with Cluster.from_config("my.cfg", workers=2, fixed_waits=fixed_waits) as cluster:
             cluster.scale_out("synthetic:4KiB")
         assert slept == expected
+
+
+@pytest.mark.lab
+def test_receivers_finish_when_one_source_dies_and_a_node_is_cut_off():
+    if reason := hosts.unavailable():
+        pytest.skip(reason)
+
+    class OnHosts(Launcher):
+        def nodes(self, count):
+            return [NodeAddress(id, host.address) for id, host in enumerate(lab)]
+
+        def start(self, node, args):
+            return ChildProcess(lab[node.id].command(command(args)))
+
+    def strike(progress):
+        if progress.nodes[2].bytes_held and victims:
+            os.kill(victims.pop(), signal.SIGKILL)
+            lab[3].cut()
+
+    settings = load_settings()
+    with (
+        hosts.Lab(4, mbit=100) as lab,
+        Cluster._start(settings, OnHosts(settings), None, failure_timeout=3) as cluster,
+    ):
+        victims = [cluster.status().nodes[1].pid]
+        report = cluster.scale_out("synthetic:24MiB", sources=2, on_progress=strike)
+        assert [node.ok for node in report.nodes] == [True, False, True, False]
+        assert "silent" in report.nodes[3].error
+        assert "leader" not in report.nodes[3].error
+        assert cluster.workers == [0, 2]
+        assert cluster.scale_out("synthetic:64KiB").ok
 
 
 @pytest.mark.lab

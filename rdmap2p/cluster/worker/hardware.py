@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 
@@ -43,6 +44,7 @@ def describe_hardware() -> Hardware:
     )
 
 
+@functools.cache
 def choose_device(setting: str, device_id: int | None, slot: int) -> str:
     """Gives cpu or cuda:N. Without a `device_id`, one host's workers take its GPUs in turn."""
     gpu = resolve_device(setting)
