@@ -7,16 +7,14 @@ import logging
 import os
 import signal
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
-from rdmap2p._errors import InputError
 from rdmap2p.cli.output import print_warning
 from rdmap2p.cluster.config import Settings, load_settings, values
+from rdmap2p.cluster.orders import parse_algorithm, parse_setting
 from rdmap2p.cluster.overrides import override
-
-T = TypeVar("T")
 
 
 def _option(metavar: str, help: str, *names: str, variable: str | None = None) -> Any:
@@ -70,7 +68,7 @@ def _positive_seconds(text: str) -> float:
 _PARSERS: dict[str, Callable[[str], object]] = {
     "device": values.device,
     "transport": values.transport,
-    "algorithm": values.algorithm,
+    "algorithm": parse_algorithm,
     "block_size": values.size,
     "verify": values.boolean,
     "interface": values.word,
@@ -80,11 +78,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
 }
 
 
-def parse_flag(flag: str, value: object, parse: Callable[[str], T]) -> T | None:
-    try:
-        return None if value is None else parse(str(value))
-    except ValueError as error:
-        raise InputError(f"{flag} is {value!r}; {error}") from None
+parse_flag = parse_setting
 
 
 def worker_count(flag: int | None) -> int | None:

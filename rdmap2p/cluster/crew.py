@@ -5,11 +5,11 @@ from __future__ import annotations
 import concurrent.futures
 import dataclasses
 import os
-import resource
 import threading
 import time
 from collections.abc import Iterable, Sequence
 
+from rdmap2p._descriptors import allow_descriptors
 from rdmap2p._errors import Error, InputError, LeaderLost
 from rdmap2p.cluster import messages
 from rdmap2p.cluster.config import Settings, render_node_config
@@ -26,14 +26,6 @@ _STOP_SECONDS = 10.0
 _DESCRIPTORS_A_WORKER, _SPARE_DESCRIPTORS = 8, 64  # both ends of four pipes, while it starts
 # Longer than the group's `failure_timeout`, because these heartbeats need the GIL.
 _SILENCE_SECONDS, _SILENCE_FACTOR = 15.0, 3
-
-
-def _allow_descriptors(count: int) -> None:
-    """The usual soft limit of 1,024 is too low for the pipes of a few hundred workers."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = min(count + len(os.listdir("/proc/self/fd")) + _SPARE_DESCRIPTORS, hard)
-    if soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class Crew:
@@ -104,7 +96,7 @@ class Crew:
         slack += waits.worker_inter_wait_time * len(nodes)
         given = self.settings.options.get("timeout")
         total = len(self.alive()) + len(nodes)
-        _allow_descriptors(total * _DESCRIPTORS_A_WORKER)
+        allow_descriptors(len(nodes) * _DESCRIPTORS_A_WORKER + _SPARE_DESCRIPTORS)
         ready: list[int] = []
         if not self.handles:
             ready += self._start(nodes[:1], total, max(given or _LEADER_SECONDS, slack))

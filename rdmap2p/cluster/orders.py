@@ -92,11 +92,19 @@ def node_ids(ids: int | Iterable[int], what: str) -> list[int]:
         raise InputError(f"{what} is {ids!r}; give the ids of nodes") from None
 
 
-def _checked(what: str, value: object, parse: Callable[[str], T]) -> T | None:
+def parse_setting(what: str, value: object, parse: Callable[[str], T]) -> T | None:
     try:
         return None if value is None else parse(str(value))
     except ValueError as error:
         raise InputError(f"{what} is {value!r}; {error}") from None
+
+
+def parse_algorithm(text: str) -> str:
+    """Takes the files' spelling too, but advises the one of flags and arguments."""
+    try:
+        return values.algorithm(text)
+    except ValueError:
+        raise ValueError("use one of auto, binomial, chain, tree, sequential") from None
 
 
 def _patterns(given: str | Iterable[str]) -> tuple[str, ...]:
@@ -131,10 +139,10 @@ def scale_out(
         dest=None if dest is None else os.fspath(dest),
         include=_patterns(include),
         exclude=_patterns(exclude),
-        device=_checked("the device", device, values.device),
-        algorithm=_checked("the algorithm", algorithm, values.algorithm),
-        block_size=_checked("the block size", block_size, values.size),
-        verify=_checked("verify", verify, values.boolean),
+        device=parse_setting("the device", device, values.device),
+        algorithm=parse_setting("the algorithm", algorithm, parse_algorithm),
+        block_size=parse_setting("the block size", block_size, values.size),
+        verify=parse_setting("verify", verify, values.boolean),
         sources=sources if isinstance(sources, int) else node_ids(sources, "sources"),
         to=None if to is None else node_ids(to, "to"),
         command=command,

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import mmap
 import os
-import resource
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rdmap2p import _core
+from rdmap2p._descriptors import allow_descriptors
 from rdmap2p._errors import InputError
 from rdmap2p.weights.checkpoint import Checkpoint, unreadable
 from rdmap2p.weights.dlpack import Tensor
@@ -63,12 +63,8 @@ def split_by_descriptors(files: list[FileEntry]) -> tuple[list[FileEntry], list[
 
     Raises the process's soft limit when it is in the way.
     """
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    taken = len(os.listdir("/proc/self/fd")) + _SPARE_DESCRIPTORS
-    needed = min(taken + len(files) * _DESCRIPTORS_A_FILE, hard)
-    if needed > soft:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
-    count = max((max(needed, soft) - taken) // _DESCRIPTORS_A_FILE, _ALWAYS_OPEN)
+    room = allow_descriptors(len(files) * _DESCRIPTORS_A_FILE + _SPARE_DESCRIPTORS)
+    count = max((room - _SPARE_DESCRIPTORS) // _DESCRIPTORS_A_FILE, _ALWAYS_OPEN)
     by_size = sorted(files, key=lambda file: -file.size)
     return by_size[:count], by_size[count:]
 

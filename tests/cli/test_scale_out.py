@@ -177,7 +177,10 @@ def test_the_current_folder_can_be_the_model():
         (["synthetic:1MiB", "--workers", "0"], "--workers is 0"),
         (["synthetic:1MiB", "--workers", "many"], "valid integer"),
         (["synthetic:1MiB", "--wokers", "2"], "--workers"),
-        (["synthetic:1MiB", "--algorithm", "ring"], "--algorithm is 'ring'; use one of"),
+        (
+            ["synthetic:1MiB", "--algorithm", "ring"],
+            "--algorithm is 'ring'; use one of auto, binomial, ",
+        ),
         (["synthetic:1MiB", "--block-size", "2GiB"], "1 GiB"),
         (["synthetic:1MiB", "--failure-timeout", "0"], "above 0"),
         (["synthetic:1MiB", "--launcher", "pbs"], "no launcher 'pbs'; choose one of local"),
