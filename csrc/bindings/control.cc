@@ -8,7 +8,7 @@
 namespace rdmap2p {
 namespace {
 
-using namespace pybind11::literals;
+using pybind11::literals::operator""_a;
 
 void bind_planner(py::module_& module) {
   py::class_<Planner>(module, "Planner")

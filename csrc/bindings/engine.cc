@@ -9,7 +9,7 @@
 namespace rdmap2p {
 namespace {
 
-using namespace pybind11::literals;
+using pybind11::literals::operator""_a;
 using Ranges = std::vector<std::pair<uint64_t, uint64_t>>;
 
 auto rows_of(const std::vector<Traffic>& traffic) {

@@ -34,7 +34,7 @@ Handle Engine::open(TransferSpec spec) {
     throw std::invalid_argument("this node already serves that transfer");
   }
   const Handle handle = ++last_id_;
-  Transfer& transfer = transfers_.try_emplace(handle, handle, std::move(spec)).first->second;
+  Transfer& transfer = transfers_.emplace(handle, Transfer(handle, std::move(spec))).first->second;
   if (serving) served_[transfer.spec().key] = &transfer;
   return handle;
 }
