@@ -96,8 +96,9 @@ def _describe(port: _core.VerbsPort, options: Options | None) -> Nic:
         gids=gids,
         gid=choose_gid(gids, port.ethernet, options.gid_index if options else None),
     )
-    problem, remedy = _judge(nic, port.reliable, options) or (None, None)
-    return msgspec.structs.replace(nic, problem=problem, remedy=remedy)
+    if verdict := _judge(nic, port.reliable, options):
+        return msgspec.structs.replace(nic, problem=verdict[0], remedy=verdict[1])
+    return nic
 
 
 def _judge(nic: Nic, reliable: bool, options: Options | None) -> tuple[str, str | None] | None:
