@@ -73,6 +73,9 @@ Rung register_gpu(const std::shared_ptr<Domain>& domain, const Segment& memory, 
   } catch (const std::runtime_error& error) {
     reasons = std::string("no dma-buf: ") + error.what();
   }
+  // Without peermem this must fail. Asked for no write access, kernels before 6.2 would instead
+  // force blank host pages into the GPU's address range, and the NIC would send those.
+  if (access == Access::kRead) access = Access::kLocalWrite;
   try {
     return {Path::kPeerMem, Registration(domain, memory.address, memory.length, access), reasons};
   } catch (const VerbsError& error) {

@@ -99,6 +99,8 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* start, size_t length, uint64_t iova, 
   auto* is_device =
       reinterpret_cast<int (*)(uint64_t, uint64_t)>(cuda_symbol("fake_cuda_is_device"));
   const int device = is_device == nullptr ? 0 : is_device(iova, length);
+  require(device == 0 || (access & IBV_ACCESS_LOCAL_WRITE) != 0,
+          "a GPU address is registered writable, so that the kernel cannot force host pages in");
   if (device < 0 || (device > 0 && !setting("NO_PEERMEM").empty())) return refuse(EFAULT);
   const std::string limit = setting("MAX_REGISTRATION");
   if (!limit.empty() && length > std::stoull(limit)) return refuse(ENOMEM);
