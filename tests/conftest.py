@@ -47,9 +47,11 @@ def pytest_configure(config):
 
 
 def seed_property_tests():
+    if "PYTEST_DISABLE_PLUGIN_AUTOLOAD" in os.environ:  # The Soft-RoCE guest imports slowly.
+        return
     try:
         from hypothesis import HealthCheck, settings
-    except ImportError:  # The Soft-RoCE guest runs part of the suite with NumPy alone.
+    except ImportError:
         return
     common = {"database": None, "deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
     settings.register_profile("seeded", derandomize=True, **common)
