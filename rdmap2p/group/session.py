@@ -109,7 +109,7 @@ class Session:
         self._routes: dict[int, Route] = {}  # To the current plan's senders.
         self._bundles: dict[Route, Bundle] = {}
         self._dialing: set[Route] = set()
-        self._setbacks: dict[int, tuple[int, int]] = {}  # Attempts, and blocks received by then.
+        self._setbacks: dict[int, tuple[int, int]] = {}  # Attempts, and bytes held by then.
         self._clock = Stopwatch()
         self._sample_at = SAMPLE_SECONDS
 
@@ -239,10 +239,10 @@ class Session:
     def _setback(self, route: Route, reason: str, limit: float) -> None:
         if route not in self._routes.values():
             return
-        blocks = self.counters()[2]
-        attempts, then = self._setbacks.get(route.peer, (0, blocks))
-        attempts = attempts + 1 if then == blocks else 1
-        self._setbacks[route.peer] = (attempts, blocks)
+        held = self.counters()[0]  # Not what was received: damaged blocks are no progress.
+        attempts, then = self._setbacks.get(route.peer, (0, held))
+        attempts = attempts + 1 if then == held else 1
+        self._setbacks[route.peer] = (attempts, held)
         if attempts >= limit:
             self.give_up_on(route.peer, reason)
         else:

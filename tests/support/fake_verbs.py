@@ -6,6 +6,7 @@ FAKE_VERBS_<NAME> in the child, where they may be changed as a test runs:
     devices="ib:0,roce:1"  mlx5_0, mlx5_1, ... as KIND:FABRIC; only one fabric's devices reach each
                            other. Kinds: ib, far (another subnet), roce, down, efa, locked
     fail="ibv_a,ibv_b"     these calls fail
+    damage=1               every write to host memory arrives with a bit flipped
     max_message=BYTES, max_registration=BYTES, no_dma_buf=1, no_peermem=1, grh_required=1
 
 mlx5_N shares a PCIe switch with GPU N of the CUDA stand-in, which is loaded too.

@@ -4,12 +4,14 @@ import gc
 
 import pytest
 
+from rdmap2p import TransferError
 from rdmap2p.group.nics import Gid, choose_gid
 from rdmap2p.group.options import Options
 from rdmap2p.group.rdma import Rdma
 from tests.support import fake_verbs
 from tests.support.fake_verbs import on_stand_ins
-from tests.verbs.helpers import devices, group, paths, spread
+from tests.support.groups import blank
+from tests.verbs.helpers import broadcast, devices, group, model, paths, spread
 
 
 def on(*numbers):
@@ -108,3 +110,15 @@ def test_broken_rails_give_way_to_the_other_and_then_to_tcp(hardware):
         fake_verbs.cut(1)
         receiver = spread(nodes).nodes[1]
     assert receiver.transport == "tcp" and receiver.fallback_reason
+
+
+@pytest.mark.parametrize("hardware", [{"damage": 1}])
+@on_stand_ins
+def test_a_rail_that_damages_every_block_gives_way_to_tcp_or_fails_the_node(hardware):
+    with group({}, {}) as nodes:
+        assert "checksums" in spread(nodes).nodes[1].fallback_reason
+
+    source = model([1000])
+    with group({}, {}, transport="verbs") as nodes, pytest.warns(RuntimeWarning):
+        _, error = broadcast(nodes, [source, blank(source)])
+    assert isinstance(error, TransferError) and "checksums" in str(error)

@@ -119,6 +119,7 @@ bool carry_out(Qp& qp) {
     }
     if (source != nullptr && target != nullptr) {
       copy(*source, sge.addr, *target, to, sge.length);
+      if (!setting("DAMAGE").empty() && !target->on_gpu) *reinterpret_cast<char*>(to) ^= 1;
       fabric().counters[source->on_gpu && target->on_gpu ? "gpu_bytes" : "host_bytes"] +=
           sge.length;
       fabric().counters[std::string("sent_by_") + device.name] += sge.length;
