@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tests.faults.conftest import cleanup, troupe  # noqa: F401
-from tests.faults.troupe import entry
 
 from rdmap2p import TransferError
 from rdmap2p.weights import Folder, open_model
+from tests.faults.conftest import cleanup, troupe  # noqa: F401
+from tests.faults.troupe import entry
 from tests.support.device_array import DeviceArray
 from tests.support.groups import blank, on_each, same
 from tests.verbs.helpers import MIB, broadcast, devices, group, model, paths, spread
