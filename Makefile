@@ -16,6 +16,7 @@ export VENV
 export PATH := $(bin):$(PATH)
 ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+export CCACHE_BASEDIR ?= $(CURDIR)
 endif
 
 # Two pips must not write to one environment at once.
