@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import tempfile
 from collections import defaultdict
 
@@ -37,6 +38,8 @@ def pytest_configure(config):
     # Else each of the hundreds of workers that the tests start compiles the package again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ.update(NO_TELEMETRY)
+    # A shell ignores SIGINT in its background jobs, and their children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     private = tempfile.mkdtemp(prefix="rdmap2p-tests-")
     config.add_cleanup(lambda: shutil.rmtree(private, ignore_errors=True))
