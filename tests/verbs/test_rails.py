@@ -122,3 +122,19 @@ def test_a_rail_that_damages_every_block_gives_way_to_tcp_or_fails_the_node(hard
     with group({}, {}, transport="verbs") as nodes, pytest.warns(RuntimeWarning):
         _, error = broadcast(nodes, [source, blank(source)])
     assert isinstance(error, TransferError) and "checksums" in str(error)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hardware", [{"devices": "ib:0"}])
+@on_stand_ins
+def test_a_thousand_transfers_leave_registrations_flat(hardware):
+    def live_after(transfers):
+        for _ in range(transfers):
+            spread(nodes, [20_000])
+        gc.collect()
+        return fake_verbs.counter("objects")
+
+    with group({}, {}, transport="verbs") as nodes:
+        before = live_after(10)
+        assert live_after(1000) <= before
+    assert fake_verbs.counter("host_registrations") >= 2000
