@@ -47,7 +47,7 @@ def prepare_torch(context: JobContext, model: str) -> dict[str, Any]:
     try:
         import torch.distributed  # noqa: F401
     except ImportError as error:
-        raise Error("the torch baseline needs PyTorch: pip install 'rdmap2p[torch]'") from error
+        raise Error("the torch baseline needs PyTorch: pip install torch") from error
     leader = str(socket.getaddrinfo(context.leader_host, None, type=socket.SOCK_STREAM)[0][4][0])
     if context.id != context.ids[0]:
         return {"leader": leader}

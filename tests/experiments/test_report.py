@@ -142,7 +142,7 @@ def test_the_trace_has_a_track_for_each_node_and_marks_the_fault(sweep):
 def test_one_run_is_reported_with_tables_alone_when_matplotlib_is_missing(run, sweep, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     status, document, errors = run("report", sweep / "0", "--out", "here", "--json")
-    assert status == 0 and "rdmap2p[plots]" in errors
+    assert status == 0 and "pip install matplotlib" in errors
     assert document["files"] == ["here/report.html", "here/trace.json"]
     assert "7.000" in Path("here/report.html").read_text()
 

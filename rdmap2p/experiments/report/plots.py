@@ -41,7 +41,7 @@ def _figure(path: Path, title: str, height: float = 4.4) -> Iterator[Any]:
         import matplotlib
         from matplotlib.figure import Figure
     except ImportError as error:
-        raise NoPlots("plots need matplotlib: pip install 'rdmap2p[plots]'") from error
+        raise NoPlots("plots need matplotlib: pip install matplotlib") from error
     style: Any = _STYLE
     with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
