@@ -49,7 +49,7 @@ def _seconds(value: Any) -> float:
     return min(seconds, 1e7)
 
 
-def _boolean(value: Any) -> bool:
+def boolean(value: Any) -> bool:
     text = str(value).lower()
     if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ValueError("use true or false")
@@ -96,7 +96,7 @@ class Options:
     interface: str | None = _setting(None, str)
     transport: str = _setting("auto", _one_of("auto", "verbs", "tcp"))
     algorithm: str = _setting("auto", _one_of(*map(str.lower, _core.Algorithm.__members__)))
-    verify: bool = _setting(True, _boolean)
+    verify: bool = _setting(True, boolean)
     timeout: float = _setting(600.0, _seconds)
     failure_timeout: float = _setting(5.0, _seconds)
     block_size: int | None = _setting(None, _block_size)
@@ -109,7 +109,7 @@ class Options:
     traffic_class: int | None = _setting(None, _whole(0, 255))
     service_level: int | None = _setting(None, _whole(0, 15))
     pkey_index: int | None = _setting(None, _whole(0, 65535))
-    require_gpudirect: bool = _setting(False, _boolean)
+    require_gpudirect: bool = _setting(False, boolean)
 
     @staticmethod
     def resolve(given: Mapping[str, Any]) -> Options:

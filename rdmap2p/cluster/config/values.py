@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Callable, Mapping
 
 from rdmap2p._units import parse_size
+from rdmap2p.group.options import boolean as boolean
 
 _UNIT_SECONDS = {"": 1.0, "s": 1.0, "sec": 1.0, "seconds": 1.0, "ms": 1e-3, "min": 60.0}
 
@@ -56,12 +57,6 @@ def choice(meanings: Mapping[str, str]) -> Callable[[str], str]:
         return meaning
 
     return parse
-
-
-def boolean(text: str) -> bool:
-    if text.lower() not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-        raise ValueError("use true or false")
-    return text.lower() in ("true", "yes", "on", "1")
 
 
 def transport(text: str) -> str:
