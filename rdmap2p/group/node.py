@@ -31,6 +31,7 @@ class Node:
         self._station = station = membership.station
         self._shelf = Shelf(station)
         self._cache = RegionCache()
+        self._broadcast_cache = RegionCache(self._cache) if station.options.verify else self._cache
         self._registrations: set[reads.Registration] = set()
         self._broadcasts = itertools.count(station.first_broadcast)
         self._closing = threading.Lock()
@@ -69,9 +70,9 @@ class Node:
         def take_role() -> Role:
             nonlocal role
             if source == self.id:
-                role = Role(payload=open_source(weights, cache=self._cache))
+                role = Role(payload=open_source(weights, cache=self._broadcast_cache))
             else:
-                role = Role(destination=InPlace(weights, self._cache))
+                role = Role(destination=InPlace(weights, self._broadcast_cache))
             return role
 
         with station.begin() as operation:
@@ -81,9 +82,13 @@ class Node:
                 report, payload = call.run(take_role)
                 if not role.payload:
                     payload.close()
+            except TransferError as error:
+                self._review_cache(error.report)
+                raise
             finally:
                 if role.payload:
                     role.payload.close()
+        self._review_cache(report)
         if not report.ok:
             failed = "; ".join(f"node {n.id}: {n.error}" for n in report.nodes if n.ok is False)
             warnings.warn(f"not every node got the weights: {failed}", RuntimeWarning, stacklevel=2)
@@ -168,6 +173,15 @@ class Node:
     def __repr__(self) -> str:
         return f"<rdmap2p.Node {self.id} of the group at {self.address}>"
 
+    def _review_cache(self, report: Report | None) -> None:
+        """RDMA blocks that came in vain may have met a registration of pages since freed."""
+        if report and any(
+            (node.bytes_received or 0) > ((report.bytes or 0) if node.ok else 0)
+            for node in report.nodes
+            if node.transport in ("verbs", "mixed")
+        ):
+            self._broadcast_cache = self._cache
+
     def _close(self, wait: bool) -> None:
         if self._station.forked:
             return
@@ -189,6 +203,7 @@ class Node:
                 for registration in list(self._registrations):
                     registration.close()
                 self._cache.clear()
+                self._broadcast_cache.clear()
                 self._membership.resources.close()
                 atexit.unregister(self.close)
 

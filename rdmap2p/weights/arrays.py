@@ -32,6 +32,15 @@ class Array(msgspec.Struct, gc=False):
     buffer_id: int = 0
 
     @property
+    def resizable(self) -> bool:
+        """Whether other pages may turn up at this address, with nothing to tell of it.
+
+        torch frees a storage on `resize_(0)`, as FSDP does, and malloc reuses the address.
+        """
+        resizable = getattr(self.anchor, "resizable", None)
+        return self.gpu is None and resizable is not None and resizable()
+
+    @property
     def segment(self) -> Segment:
         return memory_segment(self.address, self.length, self.gpu)
 

@@ -17,9 +17,13 @@ class RegionCache:
     """Forgets a region as soon as any array under it is about to be freed.
 
     A kept registration therefore never outlives its memory, and never keeps it from being freed.
+
+    Resizable memory can go unseen, so a plain cache does not keep it. One made `over` a plain cache
+    does, and is only for transfers whose checksums would show that the NIC reached the old pages.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, over: RegionCache | None = None) -> None:
+        self._plain = over
         # Changed only by single operations: an array may die on any thread, inside any method.
         self._entries: collections.OrderedDict[object, tuple[_core.Region, object]] = (
             collections.OrderedDict()
@@ -32,6 +36,11 @@ class RegionCache:
         self, arrays: Sequence[Array], segments: list[Segment], writable: bool
     ) -> _core.Region:
         """The region of `segments`, which are those of `arrays`."""
+        resizable = any(array.resizable for array in arrays)
+        if resizable and self._plain is None:
+            return _core.Region(segments, writable)
+        if not resizable and self._plain is not None:
+            return self._plain.region(arrays, segments, writable)
         key = (writable, tuple(segments), tuple(array.buffer_id for array in arrays))
         entry = self._entries.pop(key, None)
         if entry is None:
