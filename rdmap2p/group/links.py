@@ -62,7 +62,7 @@ class Links:
         self._broken: dict[tuple[int, str], tuple[float, str]] = {}  # Until when, and why.
         self._dialing: set[socket.socket] = set()
         self._closed = False
-        self.fallbacks: dict[int, str] = {}  # Why a peer is reached by TCP.
+        self._fallbacks: dict[int, str] = {}
         self.gpu: int | None = None  # That of the weights last opened here.
 
     def take(self, route: Route) -> Bundle | None:
@@ -100,6 +100,10 @@ class Links:
                 with contextlib.suppress(OSError):
                     sock.shutdown(socket.SHUT_RDWR)
         self.runtime.shutdown()
+
+    def why_tcp(self, peer: int) -> str | None:
+        """This node's own lack of RDMA explains all its links, whatever its peers lack."""
+        return self._no_verbs() or self._fallbacks.get(peer)
 
     def _no_verbs(self) -> str | None:
         if self._options.transport == "tcp":
@@ -188,7 +192,7 @@ class Links:
         route = bundle.route
         if refusal := self._no_tcp(route.gpu):
             raise NoPath(f"{refusal}, but {reason}")
-        self.fallbacks[route.peer] = reason
+        self._fallbacks[route.peer] = reason
         for _ in range(self._streams):
             with self._call(route, reason) as (sock, answer):
                 if answer.no_tcp:
@@ -201,7 +205,7 @@ class Links:
         answer = m.LinkAnswer(self._id, self._no_verbs(), self._no_tcp(self.gpu))
         m.tell(sock, answer)
         if request.no_verbs and not answer.no_tcp:
-            self.fallbacks[request.node] = request.no_verbs
+            self._fallbacks[request.node] = request.no_verbs
             end = _core.tcp_outlet(sock.fileno(), request.timeout)
             self.runtime.add_outlet(request.node, "", end)
         elif not request.no_verbs and not answer.no_verbs:

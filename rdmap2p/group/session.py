@@ -180,7 +180,7 @@ class Session:
         for peer, device, inbound, path, count in rows:
             row = (peer, device, inbound, path)
             ledger.traffic[row] = self._earlier_traffic.get(row, 0) + count
-            note = links.rdma.notes(region) if device else links.fallbacks.get(peer)
+            note = links.rdma.notes(region) if device else links.why_tcp(peer)
             if note and self._station.options.transport != "tcp":
                 ledger.notes[note] = None
         if self._gpu is not None and (why := _core.cuda_checksum_fallback(self._gpu)):

@@ -1,6 +1,7 @@
 """Choosing and pairing ports, on the stand-in for libibverbs: what Soft-RoCE cannot show."""
 
 import gc
+import re
 
 import pytest
 
@@ -88,6 +89,14 @@ def test_a_link_that_cannot_be_made_falls_back_to_tcp_and_says_why(hardware, rea
     with group(on(0), on(1)) as nodes:
         for node in spread(nodes).nodes:
             assert node.transport == "tcp" and reason in node.fallback_reason
+
+
+@pytest.mark.parametrize("hardware", [{"devices": "down:0"}])
+@on_stand_ins
+def test_a_node_without_rdma_gives_its_own_reason_once(hardware):
+    with group({}, {}, {}, {}, algorithm="binomial") as nodes:
+        for node in spread(nodes).nodes:
+            assert re.findall(r"node (\d) has no RDMA", node.fallback_reason) == [str(node.id)]
 
 
 @pytest.mark.parametrize("hardware", [{"devices": "roce:0,roce:1,roce:2,roce:2,roce:1"}])
