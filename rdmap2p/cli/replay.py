@@ -113,7 +113,7 @@ def replay(
         o.supervising(),
         Cluster.connect(cluster or "default")
         if workers is None
-        else Cluster.local(workers, results=settings.results) as running,
+        else Cluster._start(settings, "local", workers) as running,
     ):
         pool = Pool(running, model, settings.options.get("device"))
         record = Replay(

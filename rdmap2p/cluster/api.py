@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
+from rdmap2p._arguments import as_optional_text, wrong
 from rdmap2p._errors import InputError, TransferError
 from rdmap2p._report import Report
 from rdmap2p.cluster import orders
@@ -42,6 +43,7 @@ class Cluster:
 
     def __init__(self, backend: _Backend) -> None:
         self._backend = backend
+        self._dest: str | None = None
         self._startup_seconds: float | None = None
         self._last_record: RunRecord | None = None
 
@@ -66,10 +68,16 @@ class Cluster:
         **options: Any,
     ) -> Cluster:
         """The cluster that a derecho_node.cfg describes. `nodes` is a node.cfg."""
-        settings = load_settings(path, nodes, launcher=launcher)
+        settings = load_settings(
+            as_optional_text("path", path),
+            as_optional_text("nodes", nodes),
+            launcher=as_optional_text("launcher", launcher),
+        )
         for warning in settings.warnings:
             logging.getLogger("rdmap2p").warning("%s", warning)
-        return cls._start(settings, None, workers, **options)
+        cluster = cls._start(settings, None, workers, **options)
+        cluster._dest = settings.automation.dest
+        return cluster
 
     @classmethod
     def _start(
@@ -134,12 +142,15 @@ class Cluster:
         """Put `model` on the nodes `to`, by default on all.
 
         `model` is a path on the sources, a hub id, `synthetic:SIZE`, or the `name` under which
-        the cluster already holds one. `sources` is how many nodes send, or their ids. Returns if
-        any receiver got the model, so check `report.ok`; raises `TransferError` if none did.
+        the cluster already holds one. `dest` defaults to the config's, else to memory. `sources` is
+        how many nodes send, or their ids. Returns if any receiver got the model, so check
+        `report.ok`; raises `TransferError` if none did.
         """
+        if on_progress is not None and not callable(on_progress):
+            raise wrong("on_progress", on_progress, "give a function")
         order = orders.scale_out(
             model,
-            dest=dest,
+            dest=self._dest if dest is None else dest,
             include=include,
             exclude=exclude,
             device=device,

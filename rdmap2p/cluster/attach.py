@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rdmap2p._arguments import as_text, as_timeout
 from rdmap2p._errors import InputError
 from rdmap2p.cluster import endpoint, wire
 from rdmap2p.cluster.offers import FRAME_LIMIT, NoOffer, Offer, Wish
@@ -17,6 +18,7 @@ from rdmap2p.cluster.status import TIERS
 from rdmap2p.cluster.worker.commands import HOME_VARIABLE
 from rdmap2p.cluster.worker.home import Record, homes
 from rdmap2p.group.framing import receive_frame, send_frame
+from rdmap2p.group.options import checked, node_id
 from rdmap2p.weights import Manifest, arena_tensors
 from rdmap2p.weights.arena import Arena
 from rdmap2p.weights.files import mapped_tensors
@@ -75,9 +77,10 @@ def attach(
     `node` and `cluster` (a standing cluster's name) choose among several workers; a command that
     `exec` started gets its own worker's. `timeout` is how many seconds to wait for a copy.
     """
-    text = os.fspath(name).rstrip("/")
+    text = as_text("name", name).rstrip("/")
+    node = None if node is None else checked("node", node, node_id)
     wish = Wish(name=text, path=os.path.abspath(text))
-    deadline = time.monotonic() + timeout
+    deadline = time.monotonic() + (as_timeout(timeout) or 0)
     while True:
         with contextlib.ExitStack() as stack:
             answers = list(_ask_around(_workers(node, cluster), wish, stack))

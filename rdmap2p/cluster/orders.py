@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from rdmap2p._arguments import as_optional_text, as_text
 from rdmap2p._errors import InputError
 from rdmap2p._units import parse_size
 from rdmap2p.cluster.config import values
@@ -80,8 +81,8 @@ class Down(Message):
 Order = ScaleOut | AddWorkers | RemoveWorkers | Evict | Status | Workers | RunJob | Down
 
 
-def model_name(model: StrPath) -> str:
-    text = os.fspath(model)
+def model_name(model: StrPath, what: str = "name") -> str:
+    text = as_text(what, model)
     return text.rstrip("/") or text
 
 
@@ -107,8 +108,9 @@ def parse_algorithm(text: str) -> str:
         raise ValueError("use one of auto, binomial, chain, tree, sequential") from None
 
 
-def _patterns(given: str | Iterable[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
+def _patterns(what: str, given: str | Iterable[str]) -> tuple[str, ...]:
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    return tuple(as_text(what, pattern) for pattern in (given if several else [given]))
 
 
 def scale_out(
@@ -133,26 +135,24 @@ def scale_out(
             "or send tensors with rdmap2p.join"
         )
     order = ScaleOut(
-        model=model_name(model),
+        model=model_name(model, "model"),
         name=model_name(model if name is None else name),
         cwd=os.getcwd(),
-        dest=None if dest is None else os.fspath(dest),
-        include=_patterns(include),
-        exclude=_patterns(exclude),
+        dest=as_optional_text("dest", dest),
+        include=_patterns("include", include or ()),
+        exclude=_patterns("exclude", exclude or ()),
         device=parse_setting("the device", device, values.device),
         algorithm=parse_setting("the algorithm", algorithm, parse_algorithm),
         block_size=parse_setting("the block size", block_size, values.size),
         verify=parse_setting("verify", verify, values.boolean),
         sources=sources if isinstance(sources, int) else node_ids(sources, "sources"),
         to=None if to is None else node_ids(to, "to"),
-        command=command,
+        command=as_optional_text("exec", command),
     )
     texts = {"model": order.model, "name": order.name, "dest": order.dest, "exec": command}
     for what, value in {**texts, "sources": order.sources, "to": order.to}.items():
         if value in ("", []):
             raise InputError(f"{what} is empty; give it a value")
-        if isinstance(value, str) and "\0" in value:
-            raise InputError(f"{what} is {value!r}; remove its NUL character")
     Options().updated({"block_size": order.block_size})  # has the engine's own limit
     if isinstance(order.sources, int) and order.sources < 1:
         raise InputError(f"sources is {order.sources}; at least one node must send")

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from rdmap2p._arguments import as_optional_text
 from rdmap2p.cluster.config import Settings
 
 
@@ -15,7 +16,7 @@ def override(
 ) -> Settings:
     """`settings` under the caller's own choices, of which None means "not given"."""
     given = {name: value for name, value in options.items() if value is not None}
-    results = results or os.environ.get("RDMAP2P_RESULTS")
+    results = as_optional_text("results", results) or os.environ.get("RDMAP2P_RESULTS")
     return dataclasses.replace(
         settings,
         options={**settings.options, **given},

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rdmap2p._arguments import as_text, wrong
 from rdmap2p._errors import InputError
 from rdmap2p.group import environment, network
 from rdmap2p.group.auth import Credentials, resolve_token
@@ -20,7 +21,9 @@ Nodes = str | os.PathLike[str] | Iterable[str | NodeAddress] | Mapping[int, str]
 
 def _listed(nodes: Nodes) -> list[NodeAddress]:
     if isinstance(nodes, str | os.PathLike):
-        return read_nodes(nodes)
+        return read_nodes(as_text("nodes", nodes))
+    if not isinstance(nodes, Iterable):
+        raise wrong("nodes", nodes, "give a node.cfg's path or a list of addresses")
     listed = []
     for id, address in nodes.items() if isinstance(nodes, Mapping) else enumerate(nodes):
         if isinstance(address, NodeAddress):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rdmap2p import _core
+from rdmap2p._arguments import FOREVER
 from rdmap2p._errors import InputError
 from rdmap2p._units import parse_size
 
@@ -46,7 +47,7 @@ def _seconds(value: Any) -> float:
         seconds = math.nan
     if not seconds > 0:
         raise ValueError("use a number of seconds above 0")
-    return min(seconds, 1e7)
+    return min(seconds, FOREVER)
 
 
 def boolean(value: Any) -> bool:
@@ -54,6 +55,12 @@ def boolean(value: Any) -> bool:
     if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ValueError("use true or false")
     return text in ("true", "yes", "on", "1")
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value.isprintable():
+        raise ValueError("give a string of printable characters")
+    return value
 
 
 def _block_size(value: Any) -> int:
@@ -92,8 +99,8 @@ class Options:
 
     group: str | None = _setting(None, str)
     port: int | None = _setting(None, _whole(0, 65535))
-    address: str | None = _setting(None, str)
-    interface: str | None = _setting(None, str)
+    address: str | None = _setting(None, _text)
+    interface: str | None = _setting(None, _text)
     transport: str = _setting("auto", _one_of("auto", "verbs", "tcp"))
     algorithm: str = _setting("auto", _one_of(*map(str.lower, _core.Algorithm.__members__)))
     verify: bool = _setting(True, boolean)
@@ -103,7 +110,7 @@ class Options:
     window: int | None = _setting(None, _whole(1, 1 << 20))
     device: str = _setting("auto", _device)
     tcp_streams: int | None = _setting(None, _whole(1, 64))
-    rdma_device: str | None = _setting(None, str)
+    rdma_device: str | None = _setting(None, _text)
     rdma_port: int | None = _setting(None, _whole(1, 255))
     gid_index: int | None = _setting(None, _whole(0, 255))
     traffic_class: int | None = _setting(None, _whole(0, 255))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from rdmap2p import _core
+from rdmap2p._arguments import wrong
 from rdmap2p._errors import InputError, TransferError
 from rdmap2p._report import Report
 from rdmap2p.group import messages as m
@@ -85,8 +86,11 @@ class _Read(Session):
 
 def read(station: Station, remote: tuple[int, int, int], into: object, offset: int) -> Report:
     clock, ledger = Stopwatch(), Ledger()
-    peer = checked("the remote buffer's node", remote[0], node_id)
-    key, size = (checked("the remote buffer", number, count) for number in remote[1:])
+    if not isinstance(remote, Collection) or len(remote) != len(RemoteBuffer._fields):
+        raise wrong("remote", remote, "give the three integers of a registration's `remote`")
+    node, *rest = remote
+    peer = checked("the remote buffer's node", node, node_id)
+    key, size = (checked("the remote buffer", number, count) for number in rest)
     offset = checked("offset", offset, count)
     memory, region = _memory(into, writable=True)
     if offset + region.size > size:

@@ -11,6 +11,7 @@ import time
 from dataclasses import dataclass
 
 from rdmap2p import _core
+from rdmap2p._arguments import as_timeout
 from rdmap2p._errors import Error, InputError, LeaderLost, Timeout, TransferError
 from rdmap2p.group import messages as m
 from rdmap2p.group.links import Links
@@ -74,9 +75,10 @@ class Operation:
 
     def roster(self, timeout: float | None, waiting_for: str) -> dict[int, Address]:
         """Without a `timeout` it is the node's, counted from the last word of progress."""
+        timeout = as_timeout(timeout)
         seconds = self.station.options.timeout if timeout is None else timeout
         clock = Stopwatch()
-        while isinstance(answer := self.next(min(seconds - clock(), 1e7)), m.Waiting):
+        while isinstance(answer := self.next(seconds - clock()), m.Waiting):
             if timeout is None:
                 clock = Stopwatch()
         if not isinstance(answer, m.Roster):

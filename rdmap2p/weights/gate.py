@@ -26,6 +26,8 @@ def gate_forward(module: Any, pull: Arriving | None) -> None:
     """
     if not hasattr(module, "register_forward_pre_hook"):
         raise InputError(f"gate_forward needs a torch module, not {type(module).__name__}")
+    if pull is not None and not hasattr(pull, "wait_for"):
+        raise InputError(f"gate_forward needs a pull or None, not {type(pull).__name__}")
     root = modules.unwrapped(module)
     for part in root.modules():
         if isinstance(part._parameters, _GatedTable):

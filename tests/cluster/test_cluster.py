@@ -56,6 +56,15 @@ def test_a_node_with_a_copy_in_another_tier_loads_it_locally():
         assert reports == ["report.1.json", "report.2.json", "report.json"]
 
 
+def test_the_configs_dest_is_the_default():
+    make_model("model")
+    Path("derecho_node.cfg").write_text("[Automation]\ndest = configured/{id}\n")
+    with Cluster.from_config("derecho_node.cfg", workers=2) as cluster:
+        cluster.scale_out("model")
+        cluster.scale_out("model", dest="given")
+    assert contents("configured/1") == contents("given") == contents("model")
+
+
 def test_changed_files_are_a_new_version_and_a_damaged_folder_is_mended():
     make_model("model")
     with Cluster.local(2) as cluster:

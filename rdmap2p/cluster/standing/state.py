@@ -41,7 +41,7 @@ def _registry() -> Path:
 
 
 def _path(name: str) -> Path:
-    if not re.fullmatch(r"\w[\w.-]{0,99}", name):
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]{0,99}", name):
         raise InputError(f"{name!r} cannot name a cluster; use letters, digits, '.', '_' and '-'")
     return _registry() / f"{name}.json"
 
