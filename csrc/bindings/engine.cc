@@ -124,13 +124,6 @@ void bind_engine(py::module_& module) {
     }
     return py::bytes(reinterpret_cast<const char*>(table.data()), table.size() * sizeof(uint32_t));
   });
-  module.def("join_regions", [](const std::vector<std::shared_ptr<Region>>& regions) {
-    std::vector<Segment> segments;
-    for (const auto& region : regions) {
-      segments.insert(segments.end(), region->segments().begin(), region->segments().end());
-    }
-    return std::make_shared<Region>(std::move(segments), true);
-  });
 }
 
 }  // namespace rdmap2p

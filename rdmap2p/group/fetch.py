@@ -5,12 +5,9 @@ from __future__ import annotations
 import collections
 import concurrent.futures
 import contextlib
-import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import msgspec
 
 from rdmap2p import _core
 from rdmap2p._errors import InputError, TransferError
@@ -18,6 +15,7 @@ from rdmap2p._report import Report
 from rdmap2p.group import messages as m
 from rdmap2p.group.collective import as_transfer_error, describe
 from rdmap2p.group.holding import Earlier, Holding
+from rdmap2p.group.ranges import RangeReader
 from rdmap2p.group.session import Ledger, Session
 from rdmap2p.group.station import Operation, Stop, Stopwatch
 from rdmap2p.weights import Destination, Manifest, Payload, TensorEntry, digests, stream_batches
@@ -27,14 +25,9 @@ Batch = collections.deque[tuple[str, Any]]
 
 # One batch is with the consumer and one is arriving.
 _BATCH_BYTES = 16 << 20
+# How long a pull with no room for the model waits to hear that it is to be a stream.
+_STREAM_SECONDS = 1.0
 _WAKE = object()
-
-
-def _stream_plan(event: object) -> m.Plan | None:
-    """A plan made before this node became a stream may name several senders, and is no use."""
-    if isinstance(event, m.Plan) and event.size == 2:
-        return msgspec.structs.replace(event, first_block=0)
-    return None
 
 
 class Fetch:
@@ -76,8 +69,7 @@ class Fetch:
     def wait_until(self, condition: Callable[[], bool], timeout: float | None) -> bool:
         """The end of the fetch also ends the wait. False if the time ran out."""
         with self._changed:
-            seconds = None if timeout is None else min(timeout, 1e7)
-            return self._changed.wait_for(lambda: self.ended or condition(), seconds)
+            return self._changed.wait_for(lambda: self.ended or condition(), timeout)
 
     def raise_failure(self) -> None:
         if self._error:
@@ -98,6 +90,7 @@ class Fetch:
             if self._streaming:
                 raise InputError("this pull is being streamed, so it keeps no tensors")
             self._exposed = True
+            self._changed.notify_all()
 
     def cancel_if_streaming(self) -> None:
         if self._streaming:
@@ -108,6 +101,7 @@ class Fetch:
             if self._streaming:
                 raise InputError("a pull can be streamed only once")
             self._streaming = not self._exposed
+            self._changed.notify_all()
         self._operation.post(_WAKE)
         return self._streaming
 
@@ -139,23 +133,41 @@ class Fetch:
             if isinstance(prepare, m.Waiting):
                 self._earlier = None
                 self._announce(answered=True)
+        if self._earlier and self._earlier.key != prepare.key:
+            self._earlier = None
         self._size = prepare.content.size
         self._announce(answered=True, version=prepare.version)
         manifest = Manifest.decode(prepare.content.manifest)
         if self._streaming or not self._receive(prepare, manifest):
+            if self.payload:
+                self.payload.close()
+            self.payload = self.session = None
             self._stream(prepare, manifest)
             self._operation.close()
         self.report = self._report(None)
 
+    def _bind(self, manifest: Manifest) -> Payload | None:
+        """None if there is no room, and the caller turns out to want only a stream."""
+        try:
+            return self._destination.bind(manifest)
+        except InputError:
+            with self._changed:
+                self.wait_until(lambda: self._streaming or self._exposed, _STREAM_SECONDS)
+                self._exposed = not self._streaming
+            if self._streaming:
+                return None
+            raise
+
     def _held(self, payload: Payload, prepare: m.Prepare) -> list[tuple[int, int]]:
-        wanted = prepare.content.digests or b""
-        earlier, self._earlier = self._earlier, None
-        if earlier and earlier.key == prepare.key and earlier.segments != payload.segments:
+        wanted, earlier = prepare.content.digests or b"", self._earlier
+        if earlier and earlier.segments != payload.segments:
             # This very version is here already, on disk or in other memory.
             self._ledger.modified = True
             with contextlib.suppress(_core.StorageError):  # Its files may have changed since.
                 offset = 0
                 for segment in payload.segments:
+                    if self._streaming:
+                        return []
                     copy_out(earlier.region, offset, segment)
                     offset += segment[2]
                 if digests(payload) == wanted:
@@ -165,7 +177,11 @@ class Fetch:
     def _receive(self, prepare: m.Prepare, manifest: Manifest) -> bool:
         """False if the caller asked for a stream before the copy was whole."""
         operation, content = self._operation, prepare.content
-        payload = self.payload = self._destination.bind(manifest)
+        payload = self.payload = self._bind(manifest)
+        held = self._held(payload, prepare) if payload else []
+        if not payload or self._streaming:
+            return False
+        self._earlier = None
         session = Session(
             operation,
             self._ledger,
@@ -173,73 +189,37 @@ class Fetch:
             payload.region,
             content.block_size,
             gpu=payload.gpu,
-            held=self._held(payload, prepare),
+            held=held,
             checksums=content.checksums,
         )
         self._announce(session=session)
         self._station.send(m.Ready(operation.id, session.whole))
-        while not session.whole and not self._streaming:
+        while not session.whole:
+            if self._streaming:
+                session.close()
+                return False
             session.step()
             if session.plan and self.first_byte is None:
                 self._announce(first_byte=session.plan.first_block * content.block_size)
         with self._changed:
             self._exposed = not self._streaming
-        if self._streaming:
-            session.close()
-            payload.close()
-            self.payload = None
-            return False
         self._station.send(m.Whole(operation.id))
         payload.commit()
         session.settle_accounts()
         self.holding = Holding(operation, session, payload, prepare.key)
+        if self._streaming:
+            self._announce(_batch=collections.deque(payload.tensors().items()))
         return True
 
     def _stream(self, prepare: m.Prepare, manifest: Manifest) -> None:
-        operation = self._operation
-        self._station.send(m.Ready(operation.id, whole=False, relay=False))
-        plan: m.Plan | None = None
+        reader = RangeReader(self._operation, self._ledger, prepare, self._earlier)
         for start, stop, payload in stream_batches(manifest, _BATCH_BYTES):
-            plan = self._receive_range(prepare, plan, start, stop, payload.region)
+            reader.read(start, stop, payload)
             self._announce(_batch=collections.deque(payload.tensors().items()))
             del payload
             while self._batch is not None and stop < manifest.tensor_bytes:
-                plan = _stream_plan(operation.next()) or plan
-        self._station.send(m.Whole(operation.id))
-
-    def _receive_range(
-        self, prepare: m.Prepare, plan: m.Plan | None, start: int, stop: int, region: _core.Region
-    ) -> m.Plan | None:
-        """Checksums cover whole blocks, so the ends of the first and last go to scratch memory."""
-        content, size = prepare.content, prepare.content.block_size
-        first, last = start // size, -(-stop // size)
-        lengths = (start - first * size, min(last * size, content.size) - stop)
-        scratch = [ctypes.create_string_buffer(length) for length in lengths]
-        head, tail = (
-            _core.Region([(_core.HOST, ctypes.addressof(part), len(part), 0)], True)
-            for part in scratch
-        )
-        session = self.session = Session(
-            self._operation,
-            self._ledger,
-            prepare.key,
-            _core.join_regions([head, region, tail]),
-            size,
-            gpu=None,
-            serving=_core.Serving.NOTHING,
-            origin=first * size,
-            checksums=content.checksums[4 * first : 4 * last],
-        )
-        try:
-            if plan:
-                session.follow(plan)
-            while not session.whole:
-                if newer := _stream_plan(session.step(follow=False)):
-                    session.follow(plan := newer)
-            self._station.send(m.Sample(self._operation.id, (stop, 0, 0, 0), 0.0))
-        finally:
-            session.close()
-        return plan
+                reader.idle()
+        self._station.send(m.Whole(self._operation.id))
 
     def _report(self, error: str | None) -> Report:
         seconds = self._clock()

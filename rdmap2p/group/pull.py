@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
+from rdmap2p._arguments import as_text, as_timeout
 from rdmap2p._errors import InputError, Timeout
 from rdmap2p._report import Report
 from rdmap2p.group.fetch import Fetch
 from rdmap2p.group.station import Stopwatch
 from rdmap2p.weights import Payload, TensorEntry
+from rdmap2p.weights.dlpack import Tensor
+from rdmap2p.weights.imports import imported
 
 _POLL_SECONDS = 0.05  # Native waits cannot be interrupted, so they are short.
+
+
+def _for_engine(pairs: Generator[tuple[str, Any], None, None]) -> Iterator[tuple[str, Any]]:
+    """With torch tensors in a process that uses torch: an engine's load_weights needs them."""
+    torch: Any = imported("torch")
+    with contextlib.closing(pairs):
+        for name, tensor in pairs:
+            yield name, torch.from_dlpack(tensor) if torch and type(tensor) is Tensor else tensor
+            del tensor
 
 
 class Pull:
@@ -45,7 +58,7 @@ class Pull:
 
     def wait(self, timeout: float | None = None) -> Report:
         """Waits until every tensor is whole and checked. Running out of time does not cancel."""
-        fetch = self._fetch
+        fetch, timeout = self._fetch, as_timeout(timeout)
         if not fetch.wait_until(lambda: False, timeout):
             raise self._timeout(timeout)
         fetch.raise_failure()
@@ -54,7 +67,7 @@ class Pull:
 
     def wait_for(self, prefix: str, timeout: float | None = None) -> None:
         """Waits until the tensors at or under a dotted name are whole and checked."""
-        clock = Stopwatch()
+        prefix, timeout, clock = as_text("prefix", prefix), as_timeout(timeout), Stopwatch()
         payload = self._payload(timeout)
         entries = payload.select(prefix)
         if not entries:
@@ -64,7 +77,7 @@ class Pull:
             )
         self._release(payload, entries, clock, timeout)
 
-    def as_completed(self) -> Iterator[tuple[str, Any]]:
+    def as_completed(self) -> Generator[tuple[str, Any], None, None]:
         """Each name and tensor as soon as it is whole and checked, in the order of arrival."""
         payload = self._payload(None)
         manifest, tensors = payload.manifest, payload.tensors()
@@ -84,7 +97,9 @@ class Pull:
         Call it straight after a `fetch` without `into`. The node then keeps no copy and serves
         nobody. In any other case the tensors are in memory anyway, and this is `as_completed`.
         """
-        return self._streamed() if self._fetch.start_streaming() else self.as_completed()
+        return _for_engine(
+            self._streamed() if self._fetch.start_streaming() else self.as_completed()
+        )
 
     def __await__(self) -> Generator[Any, None, Report]:
         """Cancelling the task that awaits a pull cancels the pull."""
@@ -101,7 +116,7 @@ class Pull:
         state = "done" if self.done() else "running"
         return f"<rdmap2p.Pull {self.name!r} version {self._fetch.version}, {state}>"
 
-    def _streamed(self) -> Iterator[tuple[str, Any]]:
+    def _streamed(self) -> Generator[tuple[str, Any], None, None]:
         try:
             while (batch := self._fetch.next_batch()) is not None:
                 while batch:

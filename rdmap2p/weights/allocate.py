@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from rdmap2p import _core
 from rdmap2p._errors import InputError
 from rdmap2p.weights.arena import Arena
 from rdmap2p.weights.devices import resolve_device
 from rdmap2p.weights.dtypes import exported_as
-from rdmap2p.weights.imports import imported
 from rdmap2p.weights.manifest import Manifest, TensorEntry
 from rdmap2p.weights.payload import Payload, Segment, copy_out
 
@@ -148,12 +146,4 @@ def _batch(manifest: Manifest, entries: list[TensorEntry]) -> tuple[int, int, Pa
     start, stop = entries[0].offset, entries[-1].offset + entries[-1].length
     moved = [TensorEntry(e.name, e.dtype, e.shape, e.offset - start, e.length) for e in entries]
     aliases = {alias: e.name for e in entries for alias in manifest.tied_to.get(e.name, ())}
-    return start, stop, _Batch(Manifest(stop - start, moved, aliases))
-
-
-class _Batch(ArenaPayload):
-    def tensors(self) -> Mapping[str, object]:
-        """As torch tensors in a process that uses torch: an engine's load_weights needs them."""
-        torch: Any = imported("torch")
-        views = super().tensors()
-        return {name: torch.from_dlpack(view) for name, view in views.items()} if torch else views
+    return start, stop, ArenaPayload(Manifest(stop - start, moved, aliases))

@@ -9,7 +9,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import rdmap2p
-from rdmap2p.group import links
+from rdmap2p.group import fetch, links
+from rdmap2p.weights import devices
 from tests.support.groups import DEFAULTS, blank, group, model, on_each, same, size_of
 
 
@@ -269,3 +270,46 @@ def test_a_local_copy_that_has_changed_is_fetched_from_a_peer_instead(tmp_path, 
         (tmp_path / "model.safetensors").write_bytes(b"")
         local["layers.0.weight"][:] = 0
         assert senders(node.fetch("m", into=into).wait()) == {0} and same(into, model())
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("late", [False, True])
+def test_the_only_holder_streams_its_own_copy(tmp_path, on_disk, late):
+    weights = model(sizes=[9 << 20, 3, 9 << 20, 9 << 20])
+    save_file(weights, tmp_path / "model.safetensors")
+    with group(1) as (node,):
+        node.publish("m", tmp_path if on_disk else weights)
+        pull = node.fetch("m")
+        assert not late or pull.version == 1
+        assert same(dict(pull.stream()), weights) and received(pull.wait()) == 0
+
+
+def test_a_stream_turns_to_a_peer_where_its_own_copy_has_changed():
+    sizes = [9 << 20] * 4
+    local = model(sizes=sizes)
+    with group(2) as (peer, node):
+        peer.publish("m", model(sizes=sizes))
+        node.publish("m", local, version=1)
+        local["layers.2.weight"][5 << 20] ^= 1
+        pull = node.fetch("m")
+        assert same(dict(pull.stream()), model(sizes=sizes))
+        assert 0 < received(pull.wait()) < size_of(local)
+
+
+def test_a_model_that_does_not_fit_can_be_streamed_but_not_kept(monkeypatch):
+    weights = model(sizes=[9 << 20] * 4)
+    asked = threading.Event()
+
+    def little_memory():
+        asked.set()
+        return 20 << 20
+
+    monkeypatch.setattr(devices, "available_host_memory", little_memory)
+    monkeypatch.setattr(fetch, "_STREAM_SECONDS", 60)
+    with group(2, device="cpu") as (publisher, replica):
+        publisher.publish("m", weights)
+        pull = replica.fetch("m")
+        assert asked.wait(60)
+        assert same(dict(pull.stream()), weights)
+        with pytest.raises(rdmap2p.InputError, match=r"needs 36\.0 MiB"):
+            replica.fetch("m").wait_for("layers")

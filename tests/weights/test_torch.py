@@ -187,12 +187,22 @@ def test_a_module_that_hands_out_copies_is_not_filled_in_vain():
 
 
 def test_the_cache_follows_a_modules_memory():
-    cache, module = weights.RegionCache(), Tiny(1)
+    cache, module = weights.RegionCache(over=weights.RegionCache()), Tiny(1)
     first = weights.open_source(module, cache=cache).region
     gc.collect()
     assert weights.open_source(module.state_dict(), cache=cache).region is first
     module.half()
     assert len(cache) == 0
+
+
+def test_a_plain_cache_keeps_only_memory_that_cannot_be_resized():
+    cache, module = weights.RegionCache(), Tiny(1)
+    weights.open_source(module, cache=cache)
+    assert len(cache) == 0
+    for tensor in module.state_dict().values():
+        tensor.flatten().view(torch.uint8).numpy()
+    first = weights.open_source(module, cache=cache).region
+    assert weights.open_source(module, cache=weights.RegionCache(over=cache)).region is first
 
 
 def test_a_copy_is_a_snapshot_and_keeps_ties():
@@ -270,7 +280,7 @@ def test_batches_are_bounded_and_give_every_name_once(limit):
         assert start == end < stop
         assert stop - start <= limit or sum(e.length > 0 for e in batch.manifest.tensors) == 1
         batch.region.write(0, source.region.read(start, batch.region.size))
-        pairs += batch.tensors().items()
+        pairs += ((name, torch.from_dlpack(view)) for name, view in batch.tensors().items())
         end = stop
     assert len(pairs) == len(module.state_dict())
     torch.testing.assert_close(dict(pairs), dict(module.state_dict()), rtol=0, atol=0)

@@ -107,6 +107,14 @@ def test_a_stream_feeds_an_engines_load_weights(pair):
     torch.testing.assert_close(engine, dict(state), rtol=0, atol=0)
 
 
+def test_a_stream_of_a_finished_pull_gives_torch_tensors_too(pair):
+    holder, node = pair
+    holder.publish("m", Tiny(0))
+    pull = node.fetch("m", device="cpu")
+    pull.wait()
+    torch.testing.assert_close(dict(pull.stream()), dict(Tiny(0).state_dict()), rtol=0, atol=0)
+
+
 def test_a_module_and_its_checkpoint_hold_the_same_version(pair, tmp_path):
     holder, node = pair
     module = Tiny(0)

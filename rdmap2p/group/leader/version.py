@@ -71,6 +71,9 @@ class Version:
         call, delivery = (node, message.op), self._delivery
         if isinstance(message, m.Ready):
             self._ready(node, message)
+        elif isinstance(message, m.Sample) and call in self._preparing:
+            # A stream that reads its node's own copy.
+            self._preparing[call] = time.monotonic() + self._stall_seconds
         elif isinstance(message, m.Sample | m.Blame):
             delivery.hear(node, message)
         elif isinstance(message, m.Whole) and delivery.receivers.get(node) == message.op:
