@@ -1,5 +1,6 @@
 """What must hold under every launcher."""
 
+import collections
 import json
 import os
 import re
@@ -81,6 +82,32 @@ def check_doubling(workspace):
     check_run(first, 2)
     check_run(second, 4)
     return second
+
+
+def check_grid(lab, workspace, command, hosts, baselines, **options):
+    """Sweep two algorithms and the baselines over all of `hosts`, as derecho_node.cfg has them."""
+    with (workspace / "derecho_node.cfg").open("a") as file:
+        file.write(
+            f"[Sweep]\nnodes = {len(hosts)}\nmodels = synthetic:4MiB\n"
+            f"algorithms = binomial, chain\nbaselines = {', '.join(baselines)}\n"
+            "warmups = 0\nrepeats = 2\n"
+        )
+    document = json.loads(lab.run([*command, "--json"], cwd=workspace, **options).stdout)
+    points = [(r["point"]["method"], r["point"]["algorithm"]) for r in document["results"]]
+    expected = [("rdmap2p", "binomial"), ("rdmap2p", "chain"), *((b, None) for b in baselines)]
+    assert collections.Counter(points) == collections.Counter(expected * 2)
+    for result in document["results"]:
+        assert result["ok"] and result["phases"]["transfer"] > 0
+        seen = [node["host"] for node in result["hardware"].values()]
+        assert sorted(seen) == hosts[: result["point"]["nodes"]]
+    assert not lab.processes(WORKER)
+
+
+def check_doctor(lab, workspace, command, hosts, **options):
+    document = json.loads(lab.run([*command, "--json"], cwd=workspace, **options).stdout)
+    assert [node["checkup"]["host"] for node in document["nodes"]] == hosts
+    assert [link["id"] for link in document["links"]] == list(range(1, len(hosts)))
+    assert all(link["transport"] and link["bytes_per_second"] > 0 for link in document["links"])
 
 
 def start_holding(lab, workspace, before=(), flags=(), **options):

@@ -67,6 +67,16 @@ def test_a_container_on_each_host(podman, lab, workspace):
 
 
 @lab_test
+def test_a_grid(podman, lab, workspace):
+    nodes, automation = lab.nodes[:2], {"launcher": "docker", "ssh_port": SSH_PORT}
+    configure(
+        workspace, [*map(lab.address, nodes)], Automation=automation, Launcher=launcher(podman)
+    )
+    checks.check_grid(lab, workspace, ["rdmap2p", "sweep"], nodes, ["filesystem"], host="node1")
+    check_no_container_is_left(lab, podman)
+
+
+@lab_test
 def test_four_sshd_containers_on_one_host(podman, lab, workspace):
     keys = workspace / "keys"
     keys.mkdir()

@@ -75,6 +75,11 @@ assert ray.is_initialized()
     assert hosts_of(*runs_in(workspace)) == ["node2", "node3"]
 
 
+def test_a_grid(lab, workspace, on_head):
+    sweep = ["rdmap2p", "sweep", "--launcher=ray"]
+    checks.check_grid(lab, workspace, sweep, lab.nodes[:3], ["filesystem"], **on_head)
+
+
 def test_a_host_outside_the_cluster_is_refused(lab, workspace, on_head):
     configure(workspace, ["node4"], Launcher={"ray_address": HEAD})
     errors = lab.run([*SCALE_OUT, "synthetic:1MiB"], cwd=workspace, status=2, **on_head).stderr

@@ -90,6 +90,14 @@ step.terminate()
         assert lab.traffic(node, "fast0") - earlier >= 8 << 20
 
 
+def test_a_grid_with_its_baselines_and_the_doctor(lab, workspace):
+    pytest.importorskip("torch")
+    salloc, nodes = ["salloc", "--nodes=3", "rdmap2p"], lab.nodes[:3]
+    checks.check_doctor(lab, workspace, [*salloc, "doctor", "--launcher=slurm"], nodes, user=USER)
+    baselines = ["one-copy", "torch", "filesystem"]
+    checks.check_grid(lab, workspace, [*salloc, "sweep"], nodes, baselines, user=USER)
+
+
 def test_a_worker_that_cannot_start_is_named(lab, workspace):
     configure(workspace, Launcher={"python": "/no/such/python"})
     command = ["rdmap2p", "scale-out", "synthetic:1MiB", "--config=derecho_node.cfg"]

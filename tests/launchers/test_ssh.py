@@ -62,6 +62,14 @@ def test_a_user_sweeps_with_nothing_shared(lab, workspace):
         assert copy.stat().st_uid == USER_ID
 
 
+def test_a_grid_and_the_doctor(lab, workspace):
+    nodes = lab.nodes[:3]
+    configure(workspace, nodes, Automation=PORT)
+    doctor = ["rdmap2p", "doctor", "--config=derecho_node.cfg"]
+    checks.check_doctor(lab, workspace, doctor, nodes, user=USER)
+    checks.check_grid(lab, workspace, ["rdmap2p", "sweep"], nodes, ["filesystem"], user=USER)
+
+
 def test_the_users_ssh_config(lab, workspace, ssh):
     folder, run = ssh
     (folder / "id_ed25519").rename(folder / "my key")
