@@ -33,17 +33,17 @@ class Holding:
 
     def __init__(self, operation: Operation, session: Session, payload: Payload, key: int):
         self._operation = operation
-        self._key = key
+        self.key = key
         self._payload: Payload | None = payload
         self._session = session
         self._lock = threading.Lock()
 
     def earlier(self) -> Earlier | None:
         payload = self._payload
-        return Earlier(self._key, payload.region, payload.segments, payload) if payload else None
+        return Earlier(self.key, payload.region, payload.segments, payload) if payload else None
 
     def retire(self, drain: bool) -> None:
-        """Fences peers' reads: with `drain`, once no running fetch has only this copy to read."""
+        """Fences peers' reads: with `drain`, once no running fetch may need this copy."""
         with self._lock:
             if self._payload is None:
                 return

@@ -146,7 +146,7 @@ class Node:
     def unpublish(self, name: str) -> None:
         """Stops serving what was published or fetched as `name`; the caller may then change it.
 
-        Fetches that are running and have no other whole copy to read finish first.
+        Fetches that are running finish first, unless another node has published that version.
         """
         self._shelf.withdraw(name, drain=True)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import threading
 from collections.abc import Callable
@@ -84,25 +85,30 @@ class Shelf:
         while not isinstance(prepare := operation.next(), m.Prepare):
             pass
         # Only now, so that a refused publication leaves the earlier offer standing.
-        self.withdraw(name, drain=True)
-        content = prepare.content
-        session = Session(
-            operation,
-            Ledger(),
-            prepare.key,
-            payload.region,
-            content.block_size,
-            gpu=payload.gpu,
-            held=[(0, content.size)],
-            checksums=content.checksums,
-        )
-        try:
+        earlier, content = self._take(name), prepare.content
+        with contextlib.ExitStack() as on_failure:
+            if earlier:
+                on_failure.callback(earlier.retire, drain=False)
+            if earlier and earlier.key == prepare.key:
+                earlier.retire(drain=True)
+            session = Session(
+                operation,
+                Ledger(),
+                prepare.key,
+                payload.region,
+                content.block_size,
+                gpu=payload.gpu,
+                held=[(0, content.size)],
+                checksums=content.checksums,
+            )
+            on_failure.callback(session.close)
             self._station.send(m.Ready(operation.id, whole=True))
             while not isinstance(operation.next(), m.Finish):
                 pass
-        except BaseException:
-            session.close()
-            raise
+            # Last, so that fetches which start during the drain pin the new version.
+            if earlier:
+                earlier.retire(drain=True)
+            on_failure.pop_all()
         self._entries[name] = Holding(operation, session, payload, prepare.key)
         return Offer(self._station, operation.id, name, prepare.version or 0)
 

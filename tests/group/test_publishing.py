@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+from concurrent import futures
 
 import numpy as np
 import pytest
@@ -174,6 +175,40 @@ def test_the_last_holder_lets_running_fetches_finish(held_up, leave, holder):
         nodes[holder].unpublish("m") if leave == "unpublish" else nodes[holder].close()
         weights["layers.0.weight"][:] = 0
         assert pull.wait().ok and same(pull.tensors, model())
+
+
+@pytest.mark.parametrize("leave", ["unpublish", "close", "publish"])
+def test_a_pull_finishes_although_its_publisher_and_every_replica_move_on(held_up, leave):
+    with group(4) as (_, trainer, quick, slow), futures.ThreadPoolExecutor(1) as pool:
+        trainer.publish("m", model())
+        quick.fetch("m", into=model()).wait()  # It needs no block, and so no link.
+        pull = slow.fetch("m")
+        held_up.reached()
+        arguments = {"unpublish": ["m"], "close": [], "publish": ["m", model(1)]}[leave]
+        leaving = pool.submit(getattr(trainer, leave), *arguments)
+        try:
+            with pytest.raises(futures.TimeoutError):
+                leaving.result(0.3)
+            newer = quick.fetch("m", into=model(1), min_version=2)
+            assert leave != "publish" or newer.wait().version == 2
+        finally:
+            held_up.set()
+        assert pull.wait().version == 1 and same(pull.tensors, model())
+        leaving.result()
+
+
+def test_a_holder_does_not_wait_for_fetches_that_a_publisher_can_serve(held_up):
+    with group(4) as (first, second, replica, slow):
+        first.publish("m", model())
+        second.publish("m", model(), version=1)
+        replica.fetch("m", into=model()).wait()
+        pull = slow.fetch("m")
+        held_up.reached()
+        replica.close()
+        second.unpublish("m")
+        assert not pull.done()
+        held_up.set()
+        assert pull.wait().ok
 
 
 def test_the_last_holder_may_fetch_again_and_a_lower_tier_loads_locally(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 import time
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,6 +17,13 @@ Call = tuple[int, int]  # node, op
 # Fetches that are ready wait this long for others that are preparing, to be planned together.
 _BATCH_SECONDS = 0.02
 _REASSURE_SECONDS = 0.1
+
+
+class _Drain(NamedTuple):
+    """A holder that wants to stop serving."""
+
+    op: int
+    fetches: set[Call]  # Those that were running when it asked.
 
 
 class Version:
@@ -31,7 +39,8 @@ class Version:
         self._returning: set[Call] = set()  # Those of them that held this version when they asked.
         self._batch: dict[int, int] = {}
         self._batch_at = 0.0
-        self._draining: dict[int, int] = {}
+        self._offers: set[Call] = set()  # Publishers that serve.
+        self._draining: dict[int, _Drain] = {}
         self._copies: set[int] = set()
         self._watches: dict[Call, int] = {}
         self._reassure_at = 0.0
@@ -80,7 +89,8 @@ class Version:
             delivery.finish(node)
             self._copies.add(node)
         elif isinstance(message, m.Drain) and delivery.holders.get(node) == message.op:
-            self._draining[node] = message.op
+            self._offers.discard(call)
+            self._draining[node] = _Drain(message.op, self._fetches())
         elif isinstance(message, m.Drain):
             self._roll.send(node, m.Finish(message.op))
         elif isinstance(message, m.Broken):
@@ -90,6 +100,7 @@ class Version:
         call, delivery = (node, ready.op), self._delivery
         if call in self._publishers:
             self._publishers.remove(call)
+            self._offers.add(call)
             delivery.add_source(node, ready.op)
             self._copies.add(node)
             self._roll.send(node, m.Finish(ready.op))
@@ -112,12 +123,14 @@ class Version:
     def drop(self, call: Call, reason: str) -> None:
         node, op = call
         self._publishers.discard(call)
+        self._offers.discard(call)
         self._returning.discard(call)
         self._preparing.pop(call, None)
         self._watches.pop(call, None)
-        for table in (self._batch, self._draining):
-            if table.get(node) == op:
-                del table[node]
+        if self._batch.get(node) == op:
+            del self._batch[node]
+        if node in self._draining and self._draining[node].op == op:
+            del self._draining[node]
         if self._delivery.involves(node, op):
             self._delivery.remove(node, reason)
 
@@ -136,11 +149,20 @@ class Version:
         for node, abort in aborts.items():
             self._roll.send(node, abort)
             self.drop((node, abort.op), abort.reason)
-        if self.available or not self.running:
-            for node, op in list(self._draining.items()):
-                self._roll.send(node, m.Finish(op))
-                self.drop((node, op), "it withdrew it")
+        for node, drain in list(self._draining.items()):
+            if self._may_go(drain):
+                self._roll.send(node, m.Finish(drain.op))
+                self.drop((node, drain.op), "it withdrew it")
         self._answer_watches(now)
+
+    def _fetches(self) -> set[Call]:
+        return {*self._preparing, *self._batch.items(), *self._delivery.receivers.items()}
+
+    def _may_go(self, drain: _Drain) -> bool:
+        """A fetched copy is no sure successor: its node's next `fetch` ends it without a drain."""
+        if self._offers or not self.running:
+            return True
+        return self.available and drain.fetches.isdisjoint(self._fetches())
 
     def _answer_watches(self, now: float) -> None:
         if self.running and now >= self._reassure_at:
