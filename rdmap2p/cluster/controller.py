@@ -148,7 +148,9 @@ class Controller:
         crew.check_leader()
         started, began = time.time(), time.monotonic()
         crew.folder.info(f"scaling out {order.model}")
-        candidates = [h for h in list(crew.handles.values()) if h.id not in self._reported]
+        # A worker that another thread is still adding is not in the cluster yet.
+        started_up = (h for h in list(crew.handles.values()) if h.ready or h.error)
+        candidates = [h for h in started_up if h.id not in self._reported]
         plan = prepare(crew, self._catalog, order, candidates)
         phases = Phases(startup=self.startup_seconds, load=time.monotonic() - began)
         delivery = Delivery(crew, order, plan)
@@ -171,7 +173,7 @@ class Controller:
             )
             crew.folder.save(record)
         self._reported.update(
-            node.id for node in report.nodes if not node.ok and not plan.handles[node.id].alive
+            node.id for node in report.nodes if not node.ok and node.id not in crew.alive()
         )
         crew.pause(crew.settings.automation.client_wait_time)
         return record

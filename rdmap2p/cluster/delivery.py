@@ -38,6 +38,7 @@ class Delivery:
         self._log = crew.folder
         self._order = order
         self._plan = plan
+        self._handles = plan.reserves | plan.handles
         self._began = time.monotonic()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._multicasts: dict[int, Call[Any]] = {}
@@ -79,16 +80,18 @@ class Delivery:
             multicast = messages.Multicast(
                 model=plan.model,
                 tag=os.urandom(8).hex(),
-                participants=sorted([*plan.sources, *plan.receivers]),
+                participants=sorted([*plan.sources, *plan.reserves, *plan.receivers]),
                 sources=plan.sources,
                 target=plan.target,
                 delta=plan.delta,
                 algorithm=order.algorithm,
                 block_size=order.block_size,
                 verify=order.verify,
+                reserves=tuple(plan.reserves),
             )
             for id in multicast.participants:
-                self._multicasts[id] = self._call(id, multicast, Outcome, self._multicast_ended)
+                ended = self._reserve_ended if id in plan.reserves else self._multicast_ended
+                self._multicasts[id] = self._call(id, multicast, Outcome, ended)
         for id in plan.local:
             self._place(id)
 
@@ -96,7 +99,7 @@ class Delivery:
         def advanced(advance: Advance) -> None:
             self._inbox.put(functools.partial(self._advanced, id, advance))
 
-        call = self._plan.handles[id].call(body, kind, advanced)
+        call = self._handles[id].call(body, kind, advanced)
         call.add_done_callback(lambda _: self._inbox.put(lambda: ended(id, call.outcome())))
         return call
 
@@ -111,13 +114,13 @@ class Delivery:
         if self._verdict and self._now() > self._verdict_time + _LAST_WORD_SECONDS:
             for node in self._verdict.nodes:
                 if not node.ok and node.id in self._multicasts:
-                    self._plan.handles[node.id].give_up(node.error or "dropped by the group")
+                    self._handles[node.id].give_up(node.error or "dropped by the group")
 
     def _cancel(self) -> None:
         for calls in (self._multicasts, self._placements):
             for id, call in calls.items():
-                self._plan.handles[id].cancel(call)
-                if id not in self._whole and id not in self._plan.sources:
+                self._handles[id].cancel(call)
+                if id in self._plan.handles and id not in (*self._whole, *self._plan.sources):
                     self._fail(id, "interrupted")
         deadline = self._now() + _CANCEL_SECONDS
         while (self._multicasts or self._placements) and self._now() < deadline:
@@ -173,7 +176,17 @@ class Delivery:
             self._fail(id, answer.failure.message)
             if answer.failure.kind == "LeaderLost":  # it is out of the group for good
                 self._cut_off.add(id)
-                self._plan.handles[id].give_up(answer.failure.message)
+                self._handles[id].give_up(answer.failure.message)
+
+    def _reserve_ended(self, id: int, answer: Outcome | Error) -> None:
+        del self._multicasts[id]
+        if isinstance(answer, Error):
+            self._own[id] = NodeReport(id=id, ok=False, error=str(answer))
+            return
+        if answer.report:
+            self._own.update({node.id: node for node in answer.report.nodes if node.id == id})
+        if answer.failure and answer.failure.kind == "LeaderLost":
+            self._handles[id].give_up(answer.failure.message)
 
     def _progress(self) -> ScaleOutProgress:
         def of(id: int, held: int) -> NodeProgress:
@@ -189,10 +202,14 @@ class Delivery:
     def report(self) -> Report:
         plan, verdict = self._plan, self._verdict
         known = {node.id: node for node in verdict.nodes} if verdict else {}
+        # What becomes of a reserve that has sent nothing is no part of this scale-out.
+        peers = {link.peer for node in self._own.values() for link in node.links}
+        sources = plan.sources + [id for id in plan.reserves if id in peers]
+        unused = plan.reserves.keys() - peers
         nodes = []
-        for id in sorted(plan.handles):
+        for id in sorted({*plan.handles, *sources}):
             # A node knows best about itself; the group's view stands in for those that are gone.
-            node = self._own.get(id) or known.get(id)
+            node = None if id in unused else self._own.get(id) or known.get(id)
             if node is None and id not in self._errors:
                 seconds = self._whole.get(id, 0.0)
                 node = NodeReport(id=id, ok=True, bytes_received=0, bytes_sent=0, seconds=seconds)
@@ -208,7 +225,7 @@ class Delivery:
             seconds=self.seconds,
             version=plan.model.version,
             nodes=nodes,
-            sources=plan.sources,
+            sources=sources,
             algorithm=verdict.algorithm if verdict else None,
             block_size=verdict.block_size if verdict else None,
         )
@@ -221,4 +238,4 @@ class Delivery:
         # A failed source is the likeliest cause of the rest.
         failed = [node for node in report.nodes if not node.ok]
         first = min(failed, key=lambda node: node.id not in report.sources)
-        return f"no receiver has the model; {self._plan.handles[first.id]}: {first.error}"
+        return f"no receiver has the model; {self._handles[first.id]}: {first.error}"

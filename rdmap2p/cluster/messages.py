@@ -118,6 +118,7 @@ class Multicast(Message):
     algorithm: str | None
     block_size: int | None
     verify: bool | None
+    reserves: tuple[int, ...] = ()  # participants that send only if the sources are lost
 
 
 class Outcome(msgspec.Struct):

@@ -21,6 +21,7 @@ from rdmap2p.cluster.status import TIERS
 
 _UPLOAD_BYTES = 1 << 20
 _UPLOADS_IN_FLIGHT = 4
+_RESERVES = 3  # besides the leader
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Plan:
     handles: dict[int, WorkerHandle]  # every node of the report
     size: int = 0
     sources: list[int] = field(default_factory=list)
+    reserves: dict[int, WorkerHandle] = field(default_factory=dict)  # replace lost sources
     receivers: list[int] = field(default_factory=list)  # get it over the network
     local: list[int] = field(default_factory=list)  # bring their own copy to the target
     failed: dict[int, str] = field(default_factory=dict)
@@ -76,6 +78,7 @@ def prepare(
             _compare([*dict.fromkeys([*holders[:1], *sources])], entry)
             surveys = _survey(list(surveys), plan)  # loading took memory
         plan.sources = [handle.id for handle in sources]
+        plan.reserves = _choose_reserves(surveys, sources, crew.leader)
         # A source needs no second copy, unless it is named or must run the command.
         spared = [] if order.to or order.command else sources
         _assign([handle for handle in targets if handle not in spared], surveys, plan)
@@ -116,6 +119,17 @@ def _choose_sources(
         return TIERS.index(tier) if tier else len(TIERS), handle in wanted and handle is not leader
 
     return sorted(surveys, key=rank)[:count]
+
+
+def _choose_reserves(
+    surveys: dict[WorkerHandle, Surveyed], sources: Sequence[WorkerHandle], leader: WorkerHandle
+) -> dict[int, WorkerHandle]:
+    """Other holders by tier. A source that is the leader needs none: its loss ends the group."""
+    if leader in sources:
+        return {}
+    tiers = {h: TIERS.index(s.tier) for h, s in surveys.items() if s.tier and h not in sources}
+    ranked = enumerate(sorted(tiers, key=tiers.__getitem__))
+    return {handle.id: handle for rank, handle in ranked if rank < _RESERVES or handle is leader}
 
 
 def _load(crew: Crew, entry: Entry, handles: Sequence[WorkerHandle], plan: Plan) -> None:

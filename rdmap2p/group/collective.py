@@ -68,6 +68,7 @@ class Collective:
         participants: Sequence[int] | None,
         sources: Sequence[int],
         hooks: Hooks,
+        reserves: Sequence[int] = (),
     ):
         self._operation = operation
         self._station = operation.station
@@ -80,6 +81,7 @@ class Collective:
             list(sources),
             options.timeout,
             options.verify,
+            reserves=list(reserves),
         )
         self._clock = Stopwatch()
         self._ledger = Ledger()

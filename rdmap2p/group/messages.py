@@ -97,6 +97,8 @@ class Arrive(Request):
     verify: bool
     content: Content | None = None
     error: str | None = None
+    # Participants that hold the model too. The first one left sends if no other holder is.
+    reserves: NodeIds = msgspec.field(default_factory=list)
 
 
 class Publish(Request):

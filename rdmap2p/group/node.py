@@ -213,6 +213,7 @@ class Node:
         *,
         participants: Sequence[int],
         sources: Sequence[int],
+        reserves: Sequence[int] = (),
         payload: Payload | None = None,
         destination: Destination | None = None,
         digests: bytes | None = None,
@@ -223,22 +224,30 @@ class Node:
     ) -> tuple[Report, Payload]:
         """For workers: a transfer among chosen nodes, which all call it with the same tag.
 
-        A source gives `payload`, and `digests` if a receiver may hold some of its bytes. A
-        receiver gives `destination`. The payload that is returned is the caller's to close.
+        A source gives `payload`, and `digests` if a receiver may hold some of its bytes. A reserve
+        gives `payload`, and sends only once the sources are lost. A receiver gives `destination`.
+        The payload that is returned is the caller's to close.
         """
         options = self._station.options.updated(settings)
         hooks = Hooks(on_progress, on_whole, cancel)
         with self._station.begin() as operation:
-            call = Collective(operation, options, tag, participants, sources, hooks)
+            call = Collective(operation, options, tag, participants, sources, hooks, reserves)
             return call.run(lambda: Role(payload, destination, digests))
 
     def _withdraw(
-        self, tag: str, *, participants: Sequence[int], sources: Sequence[int], error: str
+        self,
+        tag: str,
+        *,
+        participants: Sequence[int],
+        sources: Sequence[int],
+        reserves: Sequence[int] = (),
+        error: str,
     ) -> None:
         """In place of `_multicast`, on a node that cannot take part."""
         options = self._station.options
         with self._station.begin() as operation:
-            Collective(operation, options, tag, participants, sources, Hooks()).withdraw(error)
+            call = Collective(operation, options, tag, participants, sources, Hooks(), reserves)
+            call.withdraw(error)
 
     def _registration_seconds(self, payload: Payload) -> float | None:
         rdma = self._station.links.rdma

@@ -14,6 +14,7 @@ import pytest
 
 import rdmap2p
 from rdmap2p import Cluster
+from rdmap2p.cluster.delivery import Delivery
 from tests.support.commands import (
     SLOW_BLOCK,
     SLOW_MODEL,
@@ -184,6 +185,42 @@ def test_a_dead_worker_is_named_once_and_can_be_replaced(caplog):
         wait_until(lambda: 0 not in cluster.workers, "the controller has noticed")
         with pytest.raises(rdmap2p.LeaderLost):
             cluster.scale_out("synthetic:64KiB")
+
+
+@pytest.mark.parametrize("moment", ["set-up", "transfer"])
+@pytest.mark.parametrize("victims", [[1], [2], [1, 2]])
+def test_another_holder_stands_in_for_a_lost_source(monkeypatch, victims, moment):
+    with Cluster.local(4, device="cpu") as cluster:
+        size = cluster.scale_out(SLOW_MODEL, name="m", to=[1, 2]).bytes
+        cluster.evict("m", nodes=[0])
+        cluster.scale_out("m", to=[0], dest="on-disk")
+        pids = [node.pid for node in cluster.status().nodes if node.id in victims]
+
+        def strike(progress=None):
+            while pids and (progress is None or progress.nodes[3].bytes_held):
+                os.kill(pids.pop(), signal.SIGKILL)
+
+        if moment == "set-up":
+            start = Delivery._start
+            monkeypatch.setattr(Delivery, "_start", lambda self: (strike(), start(self)))
+        options = {"block_size": SLOW_BLOCK, "on_progress": strike}
+        report = cluster.scale_out("m", sources=[1], to=[3], dest="out", **options)
+
+    stand_in = {(1,): [2], (2,): [], (1, 2): [0]}[tuple(victims)]
+    assert report.sources == [1, *stand_in]
+    assert {n.id: n.ok for n in report.nodes} == {1: not stand_in} | dict.fromkeys(
+        [*stand_in, 3], True
+    )
+    assert size <= received(report)[3] < 1.01 * size
+    assert contents("out") == contents("on-disk")
+
+
+def test_a_worker_that_is_still_being_added_is_no_target():
+    with Cluster.local(2) as cluster, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        adding = pool.submit(cluster.add_workers)
+        while not adding.done():
+            assert cluster.scale_out("synthetic:64KiB").ok
+        assert adding.result() == [2]
 
 
 def test_a_frozen_idle_worker_hangs_nothing():

@@ -176,11 +176,14 @@ class Service:
 
     def multicast(self, request: m.Multicast, caller: Caller) -> m.Outcome:
         group: dict[str, Any] = {"participants": request.participants, "sources": request.sources}
+        group["reserves"] = request.reserves
         role: dict[str, Any]
         try:
             if self._node.id in request.sources:
                 copy = self._store.best(request.model)
                 role = {"payload": copy.payload, "digests": copy.digests if request.delta else None}
+            elif self._node.id in request.reserves:
+                role = {"payload": self._store.best(request.model).payload}
             else:
                 where = self._places(request.target)[0]
                 role = {"destination": self._destination(where)}

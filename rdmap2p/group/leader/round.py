@@ -27,6 +27,8 @@ class Round:
         self._deadline = time.monotonic() + first.timeout
         self._key = secrets.randbits(63)
         self.sources = sorted(set(first.sources))
+        self._reserves = first.reserves
+        self._spare: m.Content | None = None  # A reserve's.
         self.expected = set(participants)  # Not yet arrived.
         self._ops: dict[int, int] = {}  # Of those who have arrived and not failed.
         self._unprepared: set[int] = set()
@@ -73,6 +75,8 @@ class Round:
         elif sorted(set(arrival.sources)) != self.sources:
             theirs, ours = (", ".join(map(str, ids)) for ids in (arrival.sources, self.sources))
             self._abort(node, f"node {node} gives source {theirs}, but another gave {ours}")
+        elif node in self._reserves:
+            self._spare = self._spare or arrival.content
         elif arrival.content and self._content is None:
             self._content = self._sized(arrival.content)
         elif (
@@ -81,7 +85,7 @@ class Round:
             self._abort(node, f"node {node} holds another model than the other sources")
 
     def _sized(self, content: m.Content) -> m.Content:
-        nodes = [*self.expected, *self._ops]
+        nodes = {*self.expected, *self._ops}.difference(self._reserves)
         members = self._roll.members
         rdma = all(members[node].rdma for node in nodes if node in members)
         team = 1 + -(-max(len(nodes) - len(self.sources), 0) // len(self.sources))
@@ -142,6 +146,7 @@ class Round:
         if self._delivery is None:
             self._gather(late)
         if self._delivery and not self._finishing:
+            self._call_up_a_reserve(self._delivery)
             for node, abort in self._delivery.advance(self._verify).items():
                 self._send_abort(node, abort)
             if not self._delivery.receivers:
@@ -158,6 +163,11 @@ class Round:
                 self._roll.send(node, m.Outcome(op, report))
             self.over = True
 
+    def _call_up_a_reserve(self, delivery: Delivery) -> None:
+        node = next((node for node in self._reserves if node in self._ops), None)
+        if node is not None and delivery.receivers and not delivery.holders:
+            delivery.add_source(node, self._ops[node])
+
     def _gather(self, late: bool) -> None:
         timed_out = late and not self.expected.isdisjoint(self.sources)
         if late and self.expected:
@@ -165,7 +175,9 @@ class Round:
         elif late:
             for node in self._ops.keys() - self._ready.keys():
                 self._abort(node, f"it was not ready after {self._stall_seconds:g} s")
-        if not any(map(self.includes, self.sources)):
+        if self._spare and not self._content and not any(map(self.includes, self.sources)):
+            self._content = self._sized(self._spare)
+        if not any(map(self.includes, [*self.sources, *self._reserves])):
             self._give_up(timed_out)
         elif self._content:
             self._prepare(self._content)
@@ -198,7 +210,7 @@ class Round:
         last = {self._roll.leader}.difference(self.sources) if self.expected else set()
         for node in self._unprepared - last:
             self._unprepared.remove(node)
-            told = brief if node in self.sources else content
+            told = brief if node in self.sources or node in self._reserves else content
             self._roll.send(node, m.Prepare(self._ops[node], self._key, told))
         if self.expected or not self._ops.keys() <= self._ready.keys():
             return
@@ -206,7 +218,7 @@ class Round:
         for node, op in self._ops.items():
             if node in self.sources:
                 delivery.add_source(node, op)
-            elif self._ready[node]:
+            elif self._ready[node] and node not in self._reserves:
                 delivery.add_whole(node, op)
         delivery.add_receivers({n: op for n, op in self._ops.items() if not self._ready[n]})
 
