@@ -201,7 +201,7 @@ def _assign(
     for handle in targets:
         survey = surveys.get(handle)
         if survey is None or not handle.alive:
-            plan.failed[handle.id] = handle.error or "it is still starting"
+            plan.failed[handle.id] = handle.error or "it is starting or stopping"
         elif survey.room and not survey.in_room:
             copies[survey.room.pool] += 1
     for handle in targets:

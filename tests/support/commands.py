@@ -96,8 +96,8 @@ def running(pid):
 
 
 def runs():
-    """The run folders in the current workspace, oldest first."""
-    logs = Path("experiment-res").glob("*/controller.log")
+    """The run folders in the current workspace, oldest first. An empty log has no age yet."""
+    logs = [log for log in Path("experiment-res").glob("*/controller.log") if log.stat().st_size]
     return [log.parent for log in sorted(logs, key=lambda log: log.read_text()[:27])]
 
 
