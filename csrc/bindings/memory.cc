@@ -1,4 +1,6 @@
 #include <pybind11/stl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <tuple>
 
@@ -74,6 +76,17 @@ void write_bytes(Region& region, uint64_t offset, const py::object& buffer) {
   region.write(offset, from.size(), from.data());
 }
 
+// Pythons built for an old glibc, as conda's are, have no os.memfd_create.
+int memory_file() {
+  constexpr unsigned kCloseOnExec = 1;
+  const auto fd = static_cast<int>(::syscall(SYS_memfd_create, "rdmap2p", kCloseOnExec));
+  if (fd < 0) {
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw py::error_already_set();
+  }
+  return fd;
+}
+
 std::map<std::string, uint32_t> crc32c_by_kernel(const py::object& buffer, uint32_t earlier) {
   const Bytes data(buffer, PyBUF_SIMPLE);
   std::map<std::string, uint32_t> results;
@@ -105,6 +118,7 @@ void bind_memory(py::module_& module) {
   module.def("buffer_address", [](const py::object& buffer) {
     return reinterpret_cast<uintptr_t>(Bytes(buffer, PyBUF_SIMPLE).data());
   });
+  module.def("memory_file", &memory_file);
   module.def("crc32c_by_kernel", &crc32c_by_kernel, "data"_a, "earlier"_a = 0);
   module.def("crc32c_combine", &crc32c_combine);
 }

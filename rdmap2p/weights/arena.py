@@ -56,7 +56,7 @@ class Arena:
         length = max(self.size, 1)
         if shared:
             # Unlike a file in /dev/shm, this has no name to clean up and no small container limit.
-            self._fd = os.memfd_create("rdmap2p")
+            self._fd = _core.memory_file()
             weakref.finalize(self, os.close, self._fd).atexit = False
             os.ftruncate(self._fd, length)
             memory = mmap.mmap(self._fd, length)

@@ -30,15 +30,9 @@ class Array(msgspec.Struct, gc=False):
     strides: tuple[int, ...] | None = None  # In bytes. None when the memory holds it packed.
     gpu: int | None = None
     buffer_id: int = 0
-
-    @property
-    def resizable(self) -> bool:
-        """Whether other pages may turn up at this address, with nothing to tell of it.
-
-        torch frees a storage on `resize_(0)`, as FSDP does, and malloc reuses the address.
-        """
-        resizable = getattr(self.anchor, "resizable", None)
-        return self.gpu is None and resizable is not None and resizable()
+    # Other pages may turn up at this address, with nothing to tell of it: torch frees a storage on
+    # `resize_(0)`, as FSDP does, and malloc reuses the address.
+    resizable: bool = False
 
     @property
     def segment(self) -> Segment:
@@ -116,7 +110,9 @@ class Describer:
             if dtype and value.is_cpu and value.is_contiguous() and not value.is_neg():
                 storage, shape = value.untyped_storage(), tuple(value.shape)
                 if storage.nbytes() and (address := value.data_ptr()):
-                    return Array(value, storage, storage, address, value.nbytes, dtype, shape)
+                    array = Array(value, storage, storage, address, value.nbytes, dtype, shape)
+                    array.resizable = _resizable(storage)
+                    return array
         except RuntimeError:  # Sparse and nested tensors lack most of these.
             pass
         return None
@@ -132,7 +128,9 @@ class Describer:
         # torch applies conjugation and negation lazily, so such memory needs a copy as well.
         if length and (not value.is_contiguous() or value.is_conj() or value.is_neg()):
             array.strides = tuple(stride * itemsize for stride in value.stride())
-        if length and value.is_cuda:
+        if length and value.is_cpu:
+            array.resizable = _resizable(storage)
+        elif length:
             array.gpu = gpu = value.get_device()
             if gpu not in self._followed:
                 self.fence.follow(self._torch.empty(1, device=value.device))
@@ -148,6 +146,10 @@ class Describer:
         array.writable, array.gpu, array.buffer_id = seen.writable, seen.gpu, seen.buffer_id
         array.strides = None if seen.contiguous else seen.strides
         return array
+
+
+def _resizable(storage: Any) -> bool:
+    return not hasattr(storage, "resizable") or storage.resizable()  # Older torch does not tell.
 
 
 def _is_utf8(text: str) -> bool:

@@ -67,6 +67,7 @@ def test_a_cluster():
             Cluster.local(workers)
     with Cluster.local(2) as cluster:
         try_junk(cluster.scale_out, model="synthetic:64KiB")
+        assert cluster.scale_out("synthetic:64KiB").ok
         try_junk(rdmap2p.attach, name="synthetic:64KiB")
         try_junk(cluster.remove_workers)
         try_junk(cluster.evict, name="synthetic:64KiB")
