@@ -20,6 +20,7 @@
 namespace rdmap2p::tcp {
 namespace {
 
+constexpr int kNotSentLowWater = 25;  // TCP_NOTSENT_LOWAT, which the headers of old glibcs lack.
 // Bytes that wait in the kernel can be neither reordered nor cancelled, so few are let in.
 constexpr int kUnsentLimit = 128 << 10;
 // Under this many bytes a piece, pinning pages costs more than copying them.
@@ -28,7 +29,7 @@ constexpr int kPipeSize = 256 << 10;
 constexpr double kHeartbeatsPerTimeout = 5;
 
 void tune_for_sending(int fd) {
-  ::setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &kUnsentLimit, sizeof kUnsentLimit);
+  ::setsockopt(fd, IPPROTO_TCP, kNotSentLowWater, &kUnsentLimit, sizeof kUnsentLimit);
   // BBR paces by the rate it has seen, so a relay that was starved for a moment cannot catch up.
   // Any other default, such as a site's DCTCP, is left alone. Every user may choose Reno.
   std::array<char, 16> name{};
