@@ -21,10 +21,10 @@ _POLL_SECONDS = 0.05  # Native waits cannot be interrupted, so they are short.
 
 def _for_engine(pairs: Generator[tuple[str, Any], None, None]) -> Iterator[tuple[str, Any]]:
     """With torch tensors in a process that uses torch: an engine's load_weights needs them."""
-    torch: Any = imported("torch")
+    torch = imported("torch")
     with contextlib.closing(pairs):
         for name, tensor in pairs:
-            yield name, torch.from_dlpack(tensor) if torch and type(tensor) is Tensor else tensor
+            yield name, tensor.to_torch() if torch and type(tensor) is Tensor else tensor
             del tensor
 
 

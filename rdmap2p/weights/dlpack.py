@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from rdmap2p import _core
+from rdmap2p._errors import InputError
 
 ElementType = tuple[int, int, int]  # code, bits, lanes
 
@@ -86,6 +87,17 @@ class Tensor:
     def __repr__(self) -> str:
         device = "cpu" if self._gpu is None else f"cuda:{self._gpu}"
         return f"<rdmap2p tensor {self.dtype}{list(self.shape)} on {device}>"
+
+    def to_torch(self) -> Any:
+        """As `torch.from_dlpack`, but also for the narrow floats that older torch refuses there."""
+        import torch
+
+        if not self.dtype.startswith(("float8", "float4")):
+            return torch.from_dlpack(self)
+        if not hasattr(torch, self.dtype):
+            raise InputError(f"torch {torch.__version__} has no {self.dtype}; install a later one")
+        raw = Tensor(self._owner, self._address, self._gpu, "uint8", self.shape)
+        return torch.from_dlpack(raw).view(getattr(torch, self.dtype))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (CPU, 0) if self._gpu is None else (CUDA, self._gpu)

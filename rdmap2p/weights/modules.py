@@ -6,7 +6,6 @@ import itertools
 from typing import Any
 
 from rdmap2p._errors import InputError
-from rdmap2p.weights.imports import imported
 
 _SHARDED = (
     "it is a sharded DTensor, and this rank holds only a part. To send the whole, make "
@@ -75,8 +74,8 @@ def dense(tensor: Any) -> Any:
     """The tensor whose memory holds all of `tensor`'s elements, or InputError."""
     import torch
 
-    sharding = imported("torch.distributed.tensor") or imported("torch.distributed._tensor")
-    if sharding and isinstance(tensor, sharding.DTensor):
+    # By name, because the module that has the class differs between versions of torch.
+    if any(kind.__name__ == "DTensor" for kind in type(tensor).__mro__):
         if not all(placement.is_replicate() for placement in tensor.placements):
             raise InputError(_SHARDED)
         tensor = tensor.detach().to_local()

@@ -1,5 +1,6 @@
 import array
 import ctypes
+import functools
 import gc
 import weakref
 
@@ -51,6 +52,23 @@ def test_every_type_goes_to_torch_and_back_without_a_copy(name):
     assert tensor.data_ptr() == arena.address + 256
     found = borrow(tensor)
     assert (found.dtype, found.address, found.nbytes) == (name, tensor.data_ptr(), tensor.nbytes)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 5)])
+def test_to_torch_needs_no_dlpack_type_of_narrow_floats(monkeypatch, shape):
+    arena, from_dlpack = Arena(4096), torch.from_dlpack
+
+    def as_in_older_torch(tensor):
+        assert not tensor.dtype.startswith(("float8", "float4"))
+        return from_dlpack(tensor)
+
+    monkeypatch.setattr(torch, "from_dlpack", as_in_older_torch)
+    for name in filter(functools.partial(hasattr, torch), TORCH_TYPES):
+        tensor = arena.tensor(256, name, shape).to_torch()
+        assert (tensor.dtype, tensor.shape) == (getattr(torch, name), shape)
+        assert not tensor.numel() or tensor.data_ptr() == arena.address + 256
+    with pytest.raises(rdmap2p.InputError, match="has no float8_e3m4"):
+        arena.tensor(0, "float8_e3m4", shape).to_torch()
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0, 3), (2, 3, 4)])

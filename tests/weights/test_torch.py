@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import sys
+import types
 import weakref
 
 import ml_dtypes
@@ -169,6 +171,14 @@ def test_a_dtensor_is_never_taken_for_whole(mesh):
     into = {"w": DTensor.from_local(torch.zeros(2), mesh, [Replicate()])}
     send({"w": DTensor.from_local(torch.ones(2), mesh, [Replicate()])}, into)
     assert into["w"].to_local().tolist() == [1, 1]
+
+
+def test_torch_distributed_tensor_need_not_have_dtensor(monkeypatch):
+    """As in torch 2.3."""
+    name, into = "torch.distributed.tensor", torch.zeros(2)
+    monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    send({"w": torch.ones(2)}, {"w": into})
+    assert into.tolist() == [1, 1]
 
 
 def test_wrappers_do_not_rename_weights():
