@@ -1,7 +1,8 @@
 """Types of the compiled core. The headers under csrc/ hold the contracts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
+from typing import Any
 
 from typing_extensions import Buffer
 
@@ -55,6 +56,9 @@ class Region:
     def checksum(self, offset: int, length: int) -> int: ...
 
 def buffer_address(data: Buffer) -> int: ...
+def describe_packed(
+    values: list[Any], ndarray: type, type_names: dict[object, str], make: Callable[..., Any]
+) -> list[Any]: ...
 def memory_file() -> int: ...
 def crc32c_by_kernel(data: Buffer, earlier: int = 0) -> dict[str, int]: ...
 def crc32c_combine(first: int, second: int, second_length: int) -> int: ...

@@ -10,6 +10,7 @@ namespace py = pybind11;
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+void bind_arrays(py::module_& module);
 void bind_memory(py::module_& module);
 void bind_cuda(py::module_& module);
 void bind_dlpack(py::module_& module);

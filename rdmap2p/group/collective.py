@@ -155,7 +155,8 @@ class Collective:
             payload, held = role.payload, [(0, content.size)]
         else:
             assert role.destination
-            payload = self._bound = role.destination.bind(Manifest.decode(content.manifest))
+            manifest = self._station.decode_manifest(content.manifest)
+            payload = self._bound = role.destination.bind(manifest)
             held = [] if content.digests is None else payload.reusable(content.digests)
         self._session = Session(
             self._operation,

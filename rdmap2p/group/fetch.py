@@ -137,7 +137,7 @@ class Fetch:
             self._earlier = None
         self._size = prepare.content.size
         self._announce(answered=True, version=prepare.version)
-        manifest = Manifest.decode(prepare.content.manifest)
+        manifest = self._station.decode_manifest(prepare.content.manifest)
         if self._streaming or not self._receive(prepare, manifest):
             if self.payload:
                 self.payload.close()

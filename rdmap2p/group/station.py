@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import os
@@ -17,6 +18,7 @@ from rdmap2p.group import messages as m
 from rdmap2p.group.links import Links
 from rdmap2p.group.network import Address
 from rdmap2p.group.options import Options
+from rdmap2p.weights import Manifest
 
 _log = logging.getLogger("rdmap2p")
 
@@ -105,6 +107,8 @@ class Station:
         self.options = options
         self.links = links
         self.runtime = links.runtime
+        # Call after call brings the same manifest.
+        self.decode_manifest = functools.lru_cache(maxsize=1)(Manifest.decode)
         self._line = line
         self._process = os.getpid()
         self._ids = itertools.count(1)

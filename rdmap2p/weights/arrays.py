@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -70,7 +71,24 @@ class Describer:
 
     def table(self, weights: object) -> dict[str, Array]:
         named = named_arrays(weights, destination=self._destination)
-        return {name: self.describe(name, value) for name, value in named.items()}
+        names, values = list(named), list(named.values())
+        usual = self._usual_numpy(names, values)
+        return {
+            name: array or self.describe(name, value)
+            for name, value, array in zip(names, values, usual, strict=False)
+        }
+
+    def _usual_numpy(self, names: list[str], values: list[Any]) -> Iterable[Array | None]:
+        """None for each value that needs a closer look."""
+        ndarray = self._ndarray
+        if not (ndarray and set(map(type, names)) == {str} and "".join(names).isascii()):
+            return itertools.repeat(None)
+        # Describing one array of each type teaches its name.
+        for index in {v.dtype: i for i, v in enumerate(values) if type(v) is ndarray}.values():
+            self.describe(names[index], values[index])
+        if not self._type_names:
+            return itertools.repeat(None)
+        return _core.describe_packed(values, ndarray, self._type_names, Array)
 
     def describe(self, name: object, value: Any) -> Array:
         if not isinstance(name, str) or not (name.isascii() or _is_utf8(name)):

@@ -5,12 +5,24 @@ from __future__ import annotations
 import collections
 import weakref
 from collections.abc import Sequence
+from operator import attrgetter
 
 from rdmap2p import _core
 from rdmap2p.weights.arrays import Array
 from rdmap2p.weights.payload import Segment
 
 _MAX_REGIONS = 64
+_IDENTITY = ("address", "length", "buffer_id")  # Host and GPU memory share one address space.
+
+Mapped = tuple[list[Segment], _core.Region]
+
+
+def map_arrays(arrays: Sequence[Array], writable: bool) -> Mapped:
+    segments = [
+        (_core.HOST, array.address, array.length, 0) if array.gpu is None else array.segment
+        for array in arrays
+    ]
+    return segments, _core.Region(segments, writable)
 
 
 class RegionCache:
@@ -25,26 +37,23 @@ class RegionCache:
     def __init__(self, over: RegionCache | None = None) -> None:
         self._plain = over
         # Changed only by single operations: an array may die on any thread, inside any method.
-        self._entries: collections.OrderedDict[object, tuple[_core.Region, object]] = (
+        self._entries: collections.OrderedDict[object, tuple[Mapped, object]] = (
             collections.OrderedDict()
         )
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def region(
-        self, arrays: Sequence[Array], segments: list[Segment], writable: bool
-    ) -> _core.Region:
-        """The region of `segments`, which are those of `arrays`."""
-        resizable = any(array.resizable for array in arrays)
+    def region(self, arrays: Sequence[Array], writable: bool) -> Mapped:
+        resizable = any(map(attrgetter("resizable"), arrays))
         if resizable and self._plain is None:
-            return _core.Region(segments, writable)
+            return map_arrays(arrays, writable)
         if not resizable and self._plain is not None:
-            return self._plain.region(arrays, segments, writable)
-        key = (writable, tuple(segments), tuple(array.buffer_id for array in arrays))
+            return self._plain.region(arrays, writable)
+        key = (writable, *(tuple(map(attrgetter(field), arrays)) for field in _IDENTITY))
         entry = self._entries.pop(key, None)
         if entry is None:
-            region = _core.Region(segments, writable)
+            mapped = map_arrays(arrays, writable)
             cache = weakref.ref(self)
 
             def forget(_: object) -> None:
@@ -52,9 +61,9 @@ class RegionCache:
                     alive._entries.pop(key, None)
 
             try:
-                entry = region, [weakref.ref(a.anchor, forget) for a in arrays if a.length]
+                entry = mapped, [weakref.ref(a.anchor, forget) for a in arrays if a.length]
             except TypeError:  # Nothing would tell when this memory goes.
-                return region
+                return mapped
         self._entries[key] = entry
         if len(self._entries) > _MAX_REGIONS:
             self._entries.popitem(last=False)

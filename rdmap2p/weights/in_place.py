@@ -11,7 +11,7 @@ from rdmap2p._errors import InputError
 from rdmap2p.weights import hashing
 from rdmap2p.weights.arena import Arena
 from rdmap2p.weights.arrays import Array, Describer
-from rdmap2p.weights.cache import RegionCache
+from rdmap2p.weights.cache import RegionCache, map_arrays
 from rdmap2p.weights.manifest import Manifest, TensorEntry
 from rdmap2p.weights.matching import match
 from rdmap2p.weights.payload import Payload, Range, copy_out
@@ -37,15 +37,8 @@ class ArraysPayload(Payload):
             view = PackedView(targets[index], packed[index])
             self._views[manifest.tensors[index].name] = view
             packed[index] = view.packed
-        segments = [
-            (_core.HOST, array.address, array.length, 0) if array.gpu is None else array.segment
-            for array in packed
-        ]
-        if cache is None:
-            region = _core.Region(segments, writable)
-        else:
-            region = cache.region(packed, segments, writable)
-        super().__init__(manifest, segments, region)
+        mapper = map_arrays if cache is None else cache.region
+        super().__init__(manifest, *mapper(packed, writable))
 
     def tensors(self) -> Mapping[str, object]:
         return {name: array.value for name, array in self._arrays.items()}

@@ -20,8 +20,10 @@ def match(
     Second come the further arrays that take a copy of a tensor, because the source ties them and
     this node does not. Raises MismatchError with the differences.
     """
-    entries = manifest.by_name
     targets = [entry.name for entry in manifest.tensors]
+    if not (manifest.aliases or sharing.aliases or sharing.pairs) and _alike(manifest, arrays):
+        return targets, {}
+    entries = manifest.by_name
     copies: dict[str, list[str]] = {}
     if ties := manifest.tied_to:
         for index, name in enumerate(targets):
@@ -73,12 +75,23 @@ def match(
     return targets, copies
 
 
+def _alike(manifest: Manifest, arrays: Mapping[str, Array]) -> bool:
+    """The usual case, in one pass."""
+    for entry in manifest.tensors:
+        array = arrays.get(entry.name)
+        if array is None or _differ(entry, array):
+            return False
+    return len(arrays) == len(manifest.tensors)
+
+
+def _differ(entry: TensorEntry, array: Array) -> bool:
+    return entry.shape != array.shape or entry.dtype != array.dtype or entry.length != array.length
+
+
 def _different(entries: Mapping[str, TensorEntry], arrays: Mapping[str, Array]) -> Iterator[str]:
     for name, array in arrays.items():
         entry = entries.get(name)
-        if entry is not None and (
-            entry.shape != array.shape or entry.dtype != array.dtype or entry.length != array.length
-        ):
+        if entry is not None and _differ(entry, array):
             yield f"{name} is {_described(array)} here and {_described(entry)} on the source"
 
 

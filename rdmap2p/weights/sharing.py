@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -99,6 +100,8 @@ def _runs(arrays: Mapping[str, Array]) -> Iterator[list[str]]:
     names, values = list(arrays), arrays.values()
     starts = [a.address if a.strides is None else span(a)[0] for a in values]
     stops = [a.address + a.length if a.strides is None else span(a)[1] for a in values]
+    if all(map(operator.le, sorted(stops), sorted(starts)[1:])):
+        return
     run: list[str] = []
     end = previous = 0
     for index in sorted(range(len(names)), key=starts.__getitem__):
