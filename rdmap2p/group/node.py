@@ -174,12 +174,11 @@ class Node:
         return f"<rdmap2p.Node {self.id} of the group at {self.address}>"
 
     def _review_cache(self, report: Report | None) -> None:
-        """RDMA blocks that came in vain may have met a registration of pages since freed."""
-        if report and any(
-            (node.bytes_received or 0) > ((report.bytes or 0) if node.ok else 0)
-            for node in report.nodes
-            if node.transport in ("verbs", "mixed")
-        ):
+        """A failure or a resend over RDMA may come of a registration of pages since freed."""
+        if not report or not any(node.transport in ("verbs", "mixed") for node in report.nodes):
+            return
+        received = max(node.bytes_received or 0 for node in report.nodes)
+        if not report.ok or received > (report.bytes or 0):
             self._broadcast_cache = self._cache
 
     def _close(self, wait: bool) -> None:
