@@ -25,6 +25,8 @@ if(RDMAP2P_PYTHON)
   target_link_libraries(_core PRIVATE rdmap2p_core)
   # Bindings are off the block path, and optimising them would double the build's time.
   target_compile_options(_core PRIVATE -O1)
+  # Most of each file's time goes to pybind11's templates, which one unit compiles once.
+  set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   install(TARGETS _core LIBRARY DESTINATION rdmap2p)
 endif()
 

@@ -40,7 +40,7 @@ def _run(args: Sequence[object]) -> None:
         raise RuntimeError(f"{args[0]} failed:\n{done.stdout[-4000:]}")
 
 
-def _base_archive() -> Path:
+def base_archive() -> Path:
     archive = Path.home() / ".cache" / "rdmap2p-tests" / f"{_SUITE}-python.tar"
     if not archive.exists():
         archive.parent.mkdir(parents=True, exist_ok=True)
@@ -70,7 +70,7 @@ def build_image(storage: Path, *, compile: bool = False) -> None:
     variables |= {k: v for k, v in os.environ.items() if k == "PIP_INDEX_URL"}
     variables |= {} if compile else WITHOUT_COMPILING
     changes = [f"--change=ENV {name}={value}" for name, value in variables.items()]
-    _run([*podman(storage), "import", *changes, _base_archive(), _BASE])
+    _run([*podman(storage), "import", *changes, base_archive(), _BASE])
     offline = ["--pull=never", "--isolation=chroot", "--network=host", "--layers=false"]
     recipe = [f"--build-arg=BASE_IMAGE={_BASE}", f"--file={context / 'docker/Dockerfile'}"]
     _run([*podman(storage), "build", *offline, *recipe, f"--tag={IMAGE}", context])

@@ -80,7 +80,7 @@ def _fetch_kernel(into):
         (work / "kept").rename(into)
 
 
-def _kernel():
+def cached_kernel():
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rdmap2p-tests")
     cache.mkdir(parents=True, exist_ok=True)
     with open(cache / "rxe.lock", "w") as lock:
@@ -118,7 +118,7 @@ def _script(command, rails, variables):
 
 def run(command, job, *, rails=1, variables=None, timeout=900):
     """Boots, runs the command and powers off. `job` is an empty folder: the guest's /run/job."""
-    kernel = _kernel()
+    kernel = cached_kernel()
     (job / "run.sh").write_text(_script(list(map(str, command)), rails, variables or {}))
     with tempfile.TemporaryDirectory() as name:
         ramdisk = Path(name, "ramdisk")
