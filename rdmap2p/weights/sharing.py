@@ -101,7 +101,7 @@ def _runs(arrays: Mapping[str, Array]) -> Iterator[list[str]]:
     starts = [a.address if a.strides is None else span(a)[0] for a in values]
     stops = [a.address + a.length if a.strides is None else span(a)[1] for a in values]
     if all(map(operator.le, sorted(stops), sorted(starts)[1:])):
-        return
+        return  # Each span ends before the next starts: the usual case, and faster than the loop.
     run: list[str] = []
     end = previous = 0
     for index in sorted(range(len(names)), key=starts.__getitem__):

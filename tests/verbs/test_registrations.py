@@ -10,16 +10,17 @@ from tests.support.fake_verbs import on_stand_ins
 from tests.verbs.helpers import MIB, broadcast, group
 
 
+def registered_by_a_third_call(nodes, weights):
+    for _ in range(3):
+        before = fake_verbs.counter("host_registrations")
+        assert all(report.ok for report in broadcast(nodes, weights))
+    return fake_verbs.counter("host_registrations") - before
+
+
 @pytest.mark.parametrize("hardware", [{}])
 @on_stand_ins
 def test_resizable_tensors_stay_registered_only_while_checksums_vouch_for_them(hardware):
     import torch
-
-    def registered_by_a_third_call(nodes, weights):
-        for _ in range(3):
-            before = fake_verbs.counter("host_registrations")
-            assert all(report.ok for report in broadcast(nodes, weights))
-        return fake_verbs.counter("host_registrations") - before
 
     resizable = [{"w": torch.full([MIB], id)} for id in range(2)]
     fixed = [{"w": torch.from_numpy(np.full(MIB, id))} for id in range(2)]
@@ -35,3 +36,18 @@ def test_resizable_tensors_stay_registered_only_while_checksums_vouch_for_them(h
         del os.environ["FAKE_VERBS_DAMAGE"]
         assert registered_by_a_third_call(nodes, resizable) >= 2
         assert registered_by_a_third_call(nodes, fixed) == 0
+
+
+@pytest.mark.parametrize("hardware", [{}])
+@on_stand_ins
+def test_a_failed_node_ends_that_trust_though_no_block_was_sent_twice(hardware):
+    import torch
+
+    resizable = [{"w": torch.full([MIB], id)} for id in range(3)]
+    with group({}, {}, {}, transport="verbs") as nodes:
+        assert registered_by_a_third_call(nodes, resizable) == 0
+        with pytest.warns(RuntimeWarning):
+            report, *_ = broadcast(nodes, [*resizable[:2], {"w": torch.zeros(1)}])
+        assert [node.ok for node in report.nodes] == [True, True, False]
+        assert all((node.bytes_received or 0) <= report.bytes for node in report.nodes)
+        assert registered_by_a_third_call(nodes, resizable) >= 2
